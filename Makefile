@@ -1,0 +1,54 @@
+# Every target does its own set-up: it makes the virtual environment and installs the pinned packages.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: help demo test test-quick lint
+
+help:
+	@echo "make demo        watch real processes work, wedge and crash"
+	@echo "make test        all tests: quick, slow, then the cluster's (these need root)"
+	@echo "make test-quick  only the quick tests"
+	@echo "make lint        ruff, mypy and import-linter"
+	@echo "Options for pytest go in PYTEST_ARGS, as in: make test PYTEST_ARGS='-x -k wedge'"
+
+demo: $(VENV)/.runtime
+	@$(BIN)/poll-pipeline demo
+
+test: $(VENV)/.torch
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-quick: $(VENV)/.dev
+	$(BIN)/pytest -m "not slow and not cluster" $(PYTEST_ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+# Debian's Python comes without ensurepip. A pip from outside can then put one in.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed. Name one, as in: make PYTHON=python3.12 demo")'
+	@if $(PYTHON) -c 'import ensurepip' 2>/dev/null; then \
+		$(PYTHON) -m venv $(VENV); \
+	elif $(PYTHON) -m pip --version >/dev/null 2>&1; then \
+		$(PYTHON) -m venv --without-pip $(VENV) && $(PYTHON) -m pip --python $(BIN)/python install --quiet pip; \
+	else \
+		echo "$(PYTHON) has neither ensurepip nor pip. On Debian or Ubuntu: sudo apt-get install python3-venv" >&2; \
+		exit 1; \
+	fi
+
+$(VENV)/.runtime: requirements/runtime.txt pyproject.toml | $(BIN)/pip
+	$(INSTALL) --requirement $< --editable .
+	@touch $@
+
+$(VENV)/.dev: requirements/dev.txt $(VENV)/.runtime
+	$(INSTALL) --requirement $<
+	@touch $@
+
+$(VENV)/.torch: requirements/torch.txt $(VENV)/.dev
+	$(INSTALL) --requirement $<
+	@touch $@

@@ -1,0 +1,33 @@
+"""The cluster, and a namespace in it for each test module."""
+
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from tests.cluster.client import Cluster
+from tests.cluster.harness import lifecycle
+from tests.cluster.harness.host import UnavailableError
+
+
+def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.cluster)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """The cluster that is up already, or else one that lasts until the run ends."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(lifecycle.borrowed())
+        except UnavailableError as reason:
+            if os.environ.get("CI", "").lower() in ("true", "1"):
+                pytest.fail(f"CI may not skip the cluster tests: {reason}", pytrace=False)
+            pytest.skip(str(reason))
+        yield Cluster()
+
+
+@pytest.fixture(scope="module")
+def namespace(cluster, request):
+    with cluster.new_namespace(request.path.stem.removeprefix("test_")) as namespace:
+        yield namespace
