@@ -1,0 +1,98 @@
+"""The verdicts on real processes, watched from their start and from their steady state."""
+
+import itertools
+
+import pytest
+
+from tests.real.catalog import BATCHES, CASES, STALLS
+from tests.real.rig import ATTACH_POINTS, WINDOW, run_batch, time_of, why_not_runnable
+from tests.support.fuse import skip_outside_ci
+
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("attach_point", ATTACH_POINTS)]
+
+# File times come from the kernel's coarse clock, and a sample takes a moment to read.
+CLOCK_SLACK = 0.1
+
+
+def for_cases(condition):
+    return pytest.mark.parametrize("case", list(filter(condition, CASES)), ids=lambda case: case.id)
+
+
+def batch_fixture(name):
+    @pytest.fixture(scope="module", name=f"{name}_batch")
+    def observations(tmp_path_factory):
+        runnable = [case for case in BATCHES[name] if not why_not_runnable(case)]
+        return run_batch(runnable, tmp_path_factory.mktemp(name))
+
+    return observations
+
+
+transfers_batch, libraries_batch, waits_batch = map(batch_fixture, BATCHES)
+
+
+@pytest.fixture
+def seen(request, case, attach_point):
+    skip_outside_ci(why_not_runnable(case))
+    name = next(name for name, cases in BATCHES.items() if case in cases)
+    return request.getfixturevalue(f"{name}_batch")[case, attach_point]
+
+
+@pytest.fixture
+def expected(case, attach_point):
+    return case.from_start if attach_point == "start" else case.from_steady
+
+
+def story(seen):
+    """Each change of verdict, for a failure's message."""
+    origin = seen.quiet_at or time_of(seen.verdicts[0])
+    runs = itertools.groupby(seen.verdicts, lambda v: (v["status"], v["reason"], v["confidence"]))
+    changes = [f"{time_of(next(run)) - origin:+6.1f}s {verdict}" for verdict, run in runs]
+    return "\n".join([*changes, f"last: {seen.verdicts[-1]}", f"pid {seen.pid} in {seen.recording}"])
+
+
+def from_first_stall(seen):
+    verdicts = list(itertools.dropwhile(lambda verdict: verdict["status"] not in STALLS, seen.verdicts))
+    assert verdicts, f"no stall was reported\n{story(seen)}"
+    return verdicts
+
+
+@for_cases(lambda case: case.must_stall)
+def test_a_stall_is_named_rightly_from_its_first_report(seen, expected):
+    stalls = [verdict for verdict in from_first_stall(seen) if verdict["status"] in STALLS]
+    assert all(map(expected.matches, stalls)), f"expected {expected}\n{story(seen)}"
+
+
+@for_cases(lambda case: case.must_stall)
+def test_a_stall_never_flaps_back(seen):
+    assert all(verdict["status"] in STALLS for verdict in from_first_stall(seen)), story(seen)
+
+
+@for_cases(lambda case: case.must_stall)
+def test_a_stall_comes_no_sooner_than_a_window_after_the_last_progress(seen):
+    assert time_of(from_first_stall(seen)[0]) >= seen.progress_at + WINDOW - CLOCK_SLACK, story(seen)
+
+
+@for_cases(lambda case: case.must_stall)
+def test_a_stall_comes_within_three_ticks_of_its_windows(case, seen):
+    ticks = [time_of(verdict) for verdict in seen.verdicts]
+    # The first of the three ticks is the one that sees the last progress, or the watcher's very first.
+    due = next(tick for tick in ticks if tick >= seen.quiet_at) + case.windows * WINDOW + CLOCK_SLACK
+    _, third_tick, *_ = (tick for tick in ticks if tick >= due)
+    assert time_of(from_first_stall(seen)[0]) <= third_tick, story(seen)
+
+
+@for_cases(lambda case: case.from_start.status == "running")
+def test_work_is_running_throughout_and_for_the_right_reason(seen, expected):
+    # A watcher that finds an old log has no history until it has seen progress.
+    judged = list(itertools.dropwhile(lambda verdict: verdict["reason"] == "no-history", seen.verdicts))
+    assert {verdict["status"] for verdict in judged} == {"running"}, story(seen)
+    last_window = [verdict for verdict in judged if time_of(verdict) >= time_of(judged[-1]) - WINDOW]
+    assert any(map(expected.matches, last_window)), f"expected {expected}\n{story(seen)}"
+
+
+@for_cases(lambda case: not case.hung)
+def test_a_healthy_job_never_gets_a_confident_stall_or_an_end(seen):
+    for verdict in seen.verdicts:
+        assert verdict["status"] not in ("dead", "done"), story(seen)
+        assert not (verdict["status"] in STALLS and verdict["confidence"] == "high"), story(seen)
+    assert seen.verdicts[-1]["status"] != "unknown", story(seen)
