@@ -32,8 +32,7 @@ class VerdictStream:
         self.stray_lines = []  # stdout that was not JSON
         self.stderr = ""
         self._readers = [
-            threading.Thread(target=read, daemon=True)
-            for read in (self._read_stdout, self._read_stderr)
+            threading.Thread(target=read, daemon=True) for read in (self._read_stdout, self._read_stderr)
         ]
         for reader in self._readers:
             reader.start()
