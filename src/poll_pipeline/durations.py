@@ -1,0 +1,41 @@
+"""Spans of time, as people type and read them."""
+
+import math
+import re
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+_UNIT_SECONDS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0, "d": 86400.0}
+_NUMBER = r"(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+_PART = re.compile(rf"({_NUMBER})\s*(ms|s|m|h|d)\s*")
+
+
+def parse_duration(value: object) -> float:
+    """Return the seconds in `0.5s`, `90`, `15m` or `1h30m`."""
+    seconds = math.nan
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        seconds = float(value)
+    elif isinstance(value, str):
+        text = value.strip()
+        if re.fullmatch(_NUMBER, text):
+            seconds = float(text)
+        elif text and not _PART.sub("", text):
+            seconds = sum(float(amount) * _UNIT_SECONDS[unit] for amount, unit in _PART.findall(text))
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"{value!r} is not a duration; write it like 0.5s, 90, 15m or 1h30m")
+    return seconds
+
+
+def describe_duration(seconds: float) -> str:
+    """Round a span to what a reader needs: `4.5 s`, `16 min`, `7.8 h`."""
+    if seconds < 9.95:
+        return f"{round(seconds, 1):g} s"
+    if seconds < 119.5:
+        return f"{seconds:.0f} s"
+    if seconds < 7170:
+        return f"{seconds / 60:.0f} min"
+    return f"{round(seconds / 3600, 1):g} h"
+
+
+Duration = Annotated[float, BeforeValidator(parse_duration)]

@@ -1,0 +1,9 @@
+"""Errors that reach the user as one line."""
+
+
+class UsageError(ValueError):
+    """The request cannot be met as given: a bad setting, or a target that does not exist."""
+
+
+class ToolError(RuntimeError):
+    """The request was sound, but the tool could not carry it out."""

@@ -1,0 +1,239 @@
+"""What one tick saw of one workload.
+
+A field that is None was not read; one that is `Unreadable` was tried and failed. Neither is ever zero.
+Recordings store samples, so a field is only ever added, last and with a default, and none may hold
+environment values, command-line arguments, paths or log text.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from poll_pipeline.verdict import Exit, Workload
+
+# USER_HZ, the unit of the times in /proc/PID/stat. It is part of the kernel's interface and never varies.
+TICKS_PER_SECOND = 100
+
+
+@dataclass(frozen=True, slots=True)
+class Unreadable:
+    why: str
+    mend: str = ""
+
+
+class Role(StrEnum):
+    WORK = "work"
+    # A script's shell, or the timed sleep that it polls with: it counts, but is seldom what hangs.
+    LAUNCHER = "launcher"
+    # Only keeps the container alive: `sleep infinity`, an init, an interactive shell.
+    PLACEHOLDER = "placeholder"
+    # Never counts. It is listed because its totals pass to its parent when it is reaped.
+    IGNORED = "ignored"
+
+
+class Process(NamedTuple):
+    """Times are in clock ticks. `read` and `written` are bytes, and include those of reaped children."""
+
+    pid: int
+    start: int
+    parent: int = 0
+    state: str = "S"
+    threads: int = 1
+    cpu: int = 0
+    reaped_cpu: int = 0
+    reaped_faults: int = 0
+    read: int | None = None
+    written: int | None = None
+    role: Role = Role.WORK
+
+    @property
+    def ended(self) -> bool:
+        # A process also shows state Z when its main thread has exited and others work on.
+        return self.state in "ZX" and self.threads <= 1
+
+
+class Wait(StrEnum):
+    """What a thread is doing, whatever this kernel calls its wait channel."""
+
+    RUNNING = "running"
+    STOPPED = "stopped"
+    FUTEX = "futex"
+    SLEEP = "sleep"
+    POLL = "poll"
+    SOCKET = "socket"
+    CHILD = "child"
+    LOCK = "lock"
+    FILESYSTEM = "filesystem"
+    PIPE_WRITE = "pipe-write"
+    PIPE_READ = "pipe-read"
+    STDIN = "stdin"
+    OTHER = "other"
+    UNKNOWN = "unknown"
+
+
+class Thread(NamedTuple):
+    """`untimed` and `switches` are read for a main thread in a futex wait: the second if the first is denied."""
+
+    pid: int
+    tid: int
+    wait: Wait
+    untimed: bool | None = None
+    switches: int | None = None
+
+
+class Socket(NamedTuple):
+    """A TCP connection that the workload holds. `inside`: it was accepted, or the workload is its peer too."""
+
+    inode: int
+    pid: int
+    peer_address: str
+    peer_port: int
+    state: str
+    rx_queue: int = 0
+    tx_queue: int = 0
+    inside: bool = False
+
+    @property
+    def peer(self) -> str:
+        host = f"[{self.peer_address}]" if ":" in self.peer_address else self.peer_address
+        return f"{host}:{self.peer_port}"
+
+
+class PartialDownload(NamedTuple):
+    pid: int
+    huggingface: bool
+
+
+class LockWait(NamedTuple):
+    """`holder` is None when the holder is outside the workload's PID namespace."""
+
+    waiter: int
+    holder: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Detail:
+    """What names a stall. It is costly, so it is read only when the cheap signals are quiet."""
+
+    threads: tuple[Thread, ...] = ()
+    sockets: tuple[Socket, ...] | Unreadable = ()
+    partial_downloads: tuple[PartialDownload, ...] = ()
+    lock_waits: tuple[LockWait, ...] = ()
+    waits_denied: Unreadable | None = None
+
+
+class Traffic(NamedTuple):
+    received: int
+    sent: int
+
+
+class SocketTraffic(NamedTuple):
+    """One socket's totals. `counted` is false for the socket of an ignored process."""
+
+    inode: int
+    received: int
+    acknowledged: int
+    counted: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Network:
+    """`shared`: the interfaces also carry the traffic of strangers."""
+
+    interfaces: Traffic | Unreadable
+    sockets: tuple[SocketTraffic, ...] | Unreadable
+    shared: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Logs:
+    """Lines are digests of their text without its noise, so that repeats are equal.
+
+    `lines` and `size` (bytes) came since the last reading, the newest `age` seconds ago. `backlog` was
+    already there when a log was first seen, the newest `backlog_age` seconds ago.
+    """
+
+    lines: tuple[int, ...] = ()
+    size: int = 0
+    age: float | None = None
+    backlog: tuple[int, ...] = ()
+    backlog_age: float | None = None
+    phase: str | None = None
+    unreadable: Unreadable | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Outputs:
+    """`modified` counts the files that changed since the last reading; `age` is that of the newest file."""
+
+    modified: int = 0
+    age: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    """Utilisations are in percent, memory in MiB and power in watts."""
+
+    utilization: float | None
+    memory_utilization: float | None = None
+    memory_used: float | None = None
+    memory_total: float | None = None
+    power: float | None = None
+    power_limit: float | None = None
+
+
+class Presence(StrEnum):
+    """Whether the main process is in the listing."""
+
+    PRESENT = "present"
+    GONE = "gone"
+    # A pid file or pattern that has named no process yet.
+    NO_JOB = "no-job"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Readings:
+    """A successful probe. `clock` is the probed machine's time since boot, in seconds."""
+
+    clock: float
+    processes: tuple[Process, ...]
+    network: Network
+    presence: Presence = Presence.PRESENT
+    main: int | None = None
+    main_exit: Exit | None = None
+    # Changes when a named main process is relaunched.
+    launch: str = ""
+    io_denied: Unreadable | None = None
+    logs: Logs | None = None
+    outputs: Outputs | Unreadable | None = None
+    gpus: tuple[Gpu, ...] | Unreadable | None = None
+    detail: Detail | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Lifecycle:
+    """What the workload's supervisor, usually the kubelet, says of it."""
+
+    exit: Exit | None = None
+    last_exit: Exit | None = None
+    restarts: int = 0
+    crash_loop: bool = False
+    # The kubelet's reason why the container has not started.
+    not_started: str | None = None
+    # `deleted`, `evicted` or `preempted`, unless the exit came first.
+    disruption: str | None = None
+    ready: bool = False
+    # Owned by something that serves requests, and so is quiet by design.
+    service: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sample:
+    """`time` is the watcher's wall clock, in seconds since 1970. No rate or age depends on it."""
+
+    time: float
+    workload: Workload
+    lifecycle: Lifecycle = Lifecycle()
+    readings: Readings | Unreadable | None = None
+    # The addresses of the other members of the workload's gang.
+    gang_addresses: tuple[str, ...] = ()

@@ -1,0 +1,216 @@
+"""Every setting, its default, and the order in which its sources override each other."""
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from poll_pipeline.durations import Duration, describe_duration
+from poll_pipeline.errors import UsageError
+from poll_pipeline.patterns import Pattern, compiled
+from poll_pipeline.userfiles import explain, read_mapping
+from poll_pipeline.verdict import Signal
+
+ENV_PREFIX = "POLL_PIPELINE_"
+ANNOTATION_PREFIX = "poll-pipeline/"
+
+# Tenants write annotations, so these reach only what concerns their own pod.
+TENANT_SETTINGS = frozenset(
+    {
+        "stall_after", "phase_windows", "phase_pattern", "quiet_until", "profile",
+        "cpu_floor_min", "cpu_floor_max", "cpu_floor_share", "gpu_floor", "network_floor", "io_floor",
+        "log_globs", "output_globs", "ignore_log_patterns", "ignore_processes",
+        "container", "pid_file", "match",
+    }
+)  # fmt: skip
+# Annotations under the prefix that carry something other than a setting.
+_OTHER_ANNOTATIONS = frozenset({"verdict", "watch", "gang"})
+# The kubelet injects variables of these forms for each Service whose name starts with poll-pipeline.
+_SERVICE_LINK = re.compile(r"(^|_)(SERVICE_HOST|SERVICE_PORT(_.*)?|PORT(_\d+_(TCP|UDP|SCTP).*)?)$")
+
+# Tools that people leave running beside a job. Their activity says nothing about it.
+_BYSTANDERS = (
+    "wandb-core", "wandb-service*", "wandb", "gpu_stats", "tensorboard", "tensorboard_data_server",
+    "nvidia-smi", "top", "htop", "btop", "atop", "iotop", "nvtop", "nvitop", "gpustat", "glances",
+    "watch", "tail", "less", "more", "man", "sshd", "sshd-session", "tmux*", "screen", "SCREEN",
+    "vi", "vim", "vim.*", "nvim", "nano", "emacs*",
+)  # fmt: skip
+
+
+def _items(value: object, separators: str) -> object:
+    """Let the environment and annotations, which hold only text, give a list."""
+    if not isinstance(value, str):
+        return () if value is None else value
+    try:
+        if isinstance(parsed := json.loads(value), list | dict):
+            return parsed
+    except (ValueError, RecursionError):
+        pass
+    return [item.strip() for item in re.split(f"[{separators}]", value) if item.strip()]
+
+
+def _windows(value: object) -> object:
+    items = _items(value, ",\n")
+    if not isinstance(items, list | tuple):
+        return items
+    pairs = [str(item).partition("=") for item in items]
+    if not all(separator for _, separator, _ in pairs):
+        raise ValueError("write each as PHASE=DURATION, like download=1h")
+    return {phase.strip(): window for phase, _, window in pairs}
+
+
+def _path_text(value: str) -> str:
+    if not value or not value.isprintable():
+        raise ValueError(f"{value!r} is not a path")
+    return value
+
+
+_Item = TypeVar("_Item")
+_List = Annotated[tuple[_Item, ...], Field(max_length=64), BeforeValidator(lambda v: _items(v, ",\n"))]
+# A regular expression may hold a comma, so only a new line separates two of them.
+_Patterns = Annotated[tuple[Pattern, ...], Field(max_length=64), BeforeValidator(lambda v: _items(v, "\n"))]
+_PathText = Annotated[str, Field(max_length=1024), AfterValidator(_path_text)]
+_Window = Annotated[Duration, Field(ge=1)]
+_Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Settings(BaseSettings):
+    """How to probe and judge. Arguments override `POLL_PIPELINE_*` variables, and those the defaults."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=ENV_PREFIX, env_ignore_empty=True, enable_decoding=False, extra="forbid", frozen=True
+    )
+
+    # Longer than the silent retries of download libraries, the slowest of which waits about 5 minutes.
+    stall_after: _Window = 900.0
+    # Left unset, it shrinks with a short window, so that a window always holds at least ten ticks.
+    interval: Annotated[Duration, Field(ge=0.1, le=86400)] = Field(
+        default_factory=lambda given: min(15.0, given.get("stall_after", 900.0) / 10)
+    )
+    # nvidia-smi takes seconds on a large node without persistence mode.
+    probe_timeout: Annotated[Duration, Field(ge=0.1, le=3600)] = 10.0
+
+    phase_pattern: Pattern = r"\[phase=([\w.-]{1,64})\]"
+    phase_windows: Annotated[dict[str, _Window], BeforeValidator(_windows)] = {}
+    quiet_until: AwareDatetime | None = None
+    profile: Literal["auto", "job", "service"] = "auto"
+
+    # In cores. The timers of a deadlocked process burn about 0.015.
+    cpu_floor_min: _Positive = 0.05
+    # One busy thread must clear the floor, however parallel the job was before.
+    cpu_floor_max: Annotated[_Positive, Field(le=0.9)] = 0.5
+    cpu_floor_share: Annotated[float, Field(ge=0, le=1)] = 0.1
+    # In percent.
+    gpu_floor: Annotated[float, Field(ge=0, lt=100)] = 5.0
+    # In bytes a second. Heartbeats and health checks stay below it.
+    network_floor: _Positive = 8000.0
+    io_floor: _Positive = 8000.0
+    signals_off: _List[Signal] = ()
+
+    log_globs: _List[_PathText] = ()
+    output_globs: _List[_PathText] = ()
+    ignore_log_patterns: _Patterns = ()
+    ignore_processes: _List[Annotated[str, Field(max_length=128)]] = _BYSTANDERS
+
+    container: str | None = None
+    pid_file: _PathText | None = None
+    match: Pattern | None = None
+    # Off by default, because an ephemeral container cannot be removed from its pod.
+    ephemeral_image: str | None = None
+
+    state_dir: Path | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.cpu_floor_min > self.cpu_floor_max:
+            raise ValueError("cpu_floor_min is above cpu_floor_max")
+        if self.pid_file and self.match:
+            raise ValueError("pid_file and match both name the main process; give one")
+        if compiled(self.phase_pattern).groups != 1:
+            raise ValueError("phase_pattern needs exactly one group, around the phase's name")
+        if set(self.signals_off) == set(Signal):
+            raise ValueError("signals_off leaves no signal to judge by")
+        return self
+
+
+def load_settings(config: Path | None = None, **flags: Any) -> Settings:
+    """Combine flags (None means not given), the environment and a YAML file, strongest first."""
+    environment = {
+        name.removeprefix(ENV_PREFIX).lower(): value
+        for name, value in os.environ.items()
+        if name.startswith(ENV_PREFIX) and value and not _SERVICE_LINK.search(name)
+    }
+    from_file = {_field_name(key): value for key, value in read_mapping(config).items()} if config else {}
+    _reject_unknown(from_file, f"in {config}")
+    _reject_unknown(environment, f"among the {ENV_PREFIX}* variables")
+    given = {name: value for name, value in flags.items() if value is not None}
+    return validated(from_file | environment | given)
+
+
+def validated(values: Mapping[str, Any]) -> Settings:
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        raise UsageError(explain(error)) from None
+
+
+def with_annotations(settings: Settings, annotations: Mapping[str, str]) -> tuple[Settings, list[str]]:
+    """Apply a pod's annotations. A bad one is left out, and described in the returned warnings."""
+    warnings, wanted = [], {}
+    for key, value in sorted(annotations.items()):
+        name = _field_name(key.removeprefix(ANNOTATION_PREFIX))
+        if not key.startswith(ANNOTATION_PREFIX) or name in _OTHER_ANNOTATIONS:
+            continue
+        if name in TENANT_SETTINGS:
+            wanted[key] = (name, value)
+        else:
+            warnings.append(f"annotation {key} is ignored: it is not a setting that a pod may change")
+    # Floors are checked against each other, so one that fails alone may hold once its partner is in.
+    for last_try in (False, True):
+        for key, (name, value) in list(wanted.items()):
+            displaced = {"pid_file": None, "match": None} if name in ("pid_file", "match") else {}
+            try:
+                settings = validated(dict(settings) | displaced | {name: value})
+                del wanted[key]
+            except UsageError as error:
+                if last_try:
+                    warnings.append(f"annotation {key} is ignored: {error}")
+    return settings, warnings
+
+
+def surprises(settings: Settings) -> list[str]:
+    """Describe settings that are legal, but unlikely to be meant."""
+    found = []
+    if settings.interval > settings.stall_after / 3:
+        found.append(
+            f"an interval of {describe_duration(settings.interval)} leaves fewer than three ticks "
+            f"in a window of {describe_duration(settings.stall_after)}"
+        )
+    if Signal.CPU in settings.signals_off:
+        found.append("with the cpu signal off, a job that computes in silence is called stalled")
+    return found
+
+
+def _field_name(key: str) -> str:
+    return key.strip().replace("-", "_")
+
+
+def _reject_unknown(values: Mapping[str, Any], where: str) -> None:
+    for name in values:
+        if name not in Settings.model_fields:
+            close = difflib.get_close_matches(name.lower(), Settings.model_fields, n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise UsageError(f"unknown setting {name!r} {where}{hint}")

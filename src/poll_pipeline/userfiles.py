@@ -1,0 +1,60 @@
+"""Reading the YAML that users write, and saying what is wrong with it."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from poll_pipeline.errors import UsageError
+
+
+class _StrictLoader(yaml.SafeLoader):
+    """PyYAML lets a repeated key replace the first in silence, which would lose a setting."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is given twice", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1:30 as 90 and 010 as 8. Left as text, numbers are parsed by the field they are for.
+for _tag in ("int", "float"):
+    _StrictLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _StrictLoader.construct_yaml_str)
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """Return the mapping in a YAML file, with numbers as text. An empty file is an empty mapping."""
+    try:
+        content = yaml.load(path.read_bytes(), _StrictLoader)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{path}{line}: {error.problem}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UsageError(f"{path} is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
+    if content is None:
+        return {}
+    if not isinstance(content, dict):
+        raise UsageError(f"{path} must hold lines of the form 'name: value'")
+    return {str(key): value for key, value in content.items()}
+
+
+def explain(error: ValidationError) -> str:
+    """Put every fault that pydantic found on one line."""
+    faults = []
+    for fault in error.errors():
+        place = ".".join(str(part) for part in fault["loc"])
+        if fault["type"] == "default_factory_not_called":
+            continue  # Only an echo of another fault.
+        if fault["type"] == "extra_forbidden":
+            faults.append(f"unknown setting {place!r}")
+        else:
+            message = fault["msg"].removeprefix("Value error, ")
+            faults.append(f"{place}: {message}" if place else message)
+    return "; ".join(faults)

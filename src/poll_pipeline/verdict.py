@@ -1,0 +1,223 @@
+"""The verdict and its evidence. The JSON form is a promise: fields and reasons are only ever added."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from functools import cache
+from typing import Any
+
+from pydantic import TypeAdapter
+
+
+class Status(StrEnum):
+    RUNNING = "running"
+    DONE = "done"
+    TRANSFER_WEDGED = "transfer-wedged"
+    STALLED = "stalled"
+    DEAD = "dead"
+    UNKNOWN = "unknown"
+
+    @property
+    def exit_code(self) -> int:
+        return _EXIT_CODES[self]
+
+
+_EXIT_CODES = {
+    Status.RUNNING: 0,
+    Status.DONE: 0,
+    Status.TRANSFER_WEDGED: 3,
+    Status.STALLED: 4,
+    Status.DEAD: 5,
+    Status.UNKNOWN: 6,
+}
+STALLS = frozenset({Status.TRANSFER_WEDGED, Status.STALLED})
+WORST_FIRST = (
+    Status.TRANSFER_WEDGED,
+    Status.STALLED,
+    Status.DEAD,
+    Status.UNKNOWN,
+    Status.RUNNING,
+    Status.DONE,
+)
+
+
+class Confidence(StrEnum):
+    HIGH = "high"
+    LOW = "low"
+
+
+class Signal(StrEnum):
+    LOGS = "logs"
+    OUTPUTS = "outputs"
+    GPU = "gpu"
+    CPU = "cpu"
+    NETWORK = "network"
+    IO = "io"
+
+
+class SignalState(StrEnum):
+    ADVANCING = "advancing"
+    WEAK = "weak"
+    FLAT = "flat"
+    UNKNOWN = "unknown"
+    OFF = "off"
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    """What was judged: a pod's container, or a local process. `pid` is the main process, if one was named."""
+
+    namespace: str | None = None
+    pod: str | None = None
+    container: str | None = None
+    uid: str | None = None
+    container_id: str | None = None
+    node: str | None = None
+    pid: int | None = None
+
+    @property
+    def name(self) -> str:
+        if self.pod:
+            return f"{self.namespace}/{self.pod}"
+        return f"pid {self.pid}" if self.pid else "local job"
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    """How a process or container ended. A signal gives the code 128 plus its number, as in a shell."""
+
+    code: int
+    signal: int | None = None
+    oom_killed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class AgeEvidence:
+    state: SignalState = SignalState.UNKNOWN
+    age_seconds: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class GpuEvidence:
+    """`utilization` is in percent for each GPU, and null for one that cannot be read."""
+
+    state: SignalState = SignalState.UNKNOWN
+    utilization: tuple[float | None, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class CpuEvidence:
+    """Rates are in cores, for the busiest process."""
+
+    state: SignalState = SignalState.UNKNOWN
+    cores: float | None = None
+    floor: float | None = None
+    running_max: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class NetworkEvidence:
+    state: SignalState = SignalState.UNKNOWN
+    rx_bytes_per_second: float | None = None
+    tx_bytes_per_second: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class IoEvidence:
+    state: SignalState = SignalState.UNKNOWN
+    bytes_per_second: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SocketEvidence:
+    peer: str
+    state: str
+    rx_queue: int
+    tx_queue: int
+    pid: int
+
+
+@dataclass(frozen=True, slots=True)
+class Blindness:
+    """Something that could not be read, why, and what would mend it."""
+
+    signal: str
+    why: str
+    mend: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Evidence:
+    """`sockets` and `threads` are filled only on the ticks that read them, which every quiet tick does."""
+
+    logs: AgeEvidence
+    outputs: AgeEvidence
+    gpu: GpuEvidence
+    cpu: CpuEvidence
+    network: NetworkEvidence
+    io: IoEvidence
+    sockets: tuple[SocketEvidence, ...]
+    threads: dict[str, int]
+    vetoes: tuple[str, ...]
+    blind: tuple[Blindness, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Gang:
+    name: str
+    role: str
+    culprit: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Advisory:
+    """A warning that never changes the status."""
+
+    name: str
+    summary: str
+
+
+@dataclass(frozen=True, slots=True)
+class Remedy:
+    """What to do next. `ladder` and `rung` are set only where the evidence points at a known ladder."""
+
+    ladder: str | None
+    rung: int | None
+    text: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Verdict:
+    """One judgement of one workload, with the evidence for it."""
+
+    schema: int = 1
+    time: datetime
+    workload: Workload
+    status: Status
+    reason: str
+    confidence: Confidence
+    summary: str
+    since: datetime
+    last_progress: datetime | None
+    quiet_seconds: float | None
+    phase: str | None
+    suspect: str | None
+    restarts: int
+    last_exit: Exit | None
+    evidence: Evidence
+    gang: Gang | None = None
+    advisories: tuple[Advisory, ...] = ()
+    remedy: Remedy | None = None
+
+    def to_json(self) -> str:
+        """Return one line of JSON, as `--json` prints it."""
+        return verdict_adapter().dump_json(self).decode()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the JSON form as plain Python values."""
+        return dict(verdict_adapter().dump_python(self, mode="json"))
+
+
+@cache
+def verdict_adapter() -> TypeAdapter[Verdict]:
+    return TypeAdapter(Verdict)
