@@ -1,0 +1,59 @@
+"""How long sockets, threads and zombies have been as they are. Clues name a stall; they never prove one."""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from poll_pipeline.sample import Readings, Role, Unreadable, Wait
+
+
+class Moment(NamedTuple):
+    """A time on the probed machine's clock, with the seconds of work that had been seen by then."""
+
+    clock: float = 0.0
+    worked: float = 0.0
+    computed: float = 0.0
+
+
+class SocketMemory(NamedTuple):
+    state: str
+    rx_queue: int
+    tx_queue: int
+    changed: Moment
+
+
+@dataclass(frozen=True, slots=True)
+class Clues:
+    read_at: float | None = None
+    sockets: dict[int, SocketMemory] = field(default_factory=dict)
+    in_filesystem_since: dict[int, float] = field(default_factory=dict)
+    # For each main thread whose `syscall` is denied: its context switches, and since when they have stood.
+    unswitched: dict[int, tuple[int, float]] = field(default_factory=dict)
+    # None for a process that was a zombie before the watching began.
+    zombie_since: dict[int, float | None] = field(default_factory=dict)
+
+    def observe(self, readings: Readings, now: Moment, *, first: bool) -> "Clues":
+        zombie_since = {
+            process.pid: self.zombie_since.get(process.pid, None if first else now.clock)
+            for process in readings.processes
+            if process.ended and process.role is Role.WORK
+        }
+        detail = readings.detail
+        if detail is None:
+            return replace(self, zombie_since=zombie_since)
+
+        sockets = {}
+        for socket in () if isinstance(detail.sockets, Unreadable) else detail.sockets:
+            seen = SocketMemory(socket.state, socket.rx_queue, socket.tx_queue, now)
+            before = self.sockets.get(socket.inode, seen)
+            sockets[socket.inode] = before if before[:3] == seen[:3] else seen
+        in_filesystem_since, unswitched = {}, {}
+        for thread in detail.threads:
+            if thread.wait is Wait.FILESYSTEM:
+                in_filesystem_since[thread.tid] = self.in_filesystem_since.get(thread.tid, now.clock)
+            if thread.switches is not None:
+                switches, since = self.unswitched.get(thread.tid, (None, now.clock))
+                unswitched[thread.tid] = (
+                    thread.switches,
+                    since if switches == thread.switches else now.clock,
+                )
+        return Clues(now.clock, sockets, in_filesystem_since, unswitched, zombie_since)

@@ -1,0 +1,103 @@
+"""The rules for a workload that has ended, or seems to have: exits, and the false-dead veto."""
+
+from poll_pipeline.durations import describe_duration
+from poll_pipeline.engine.clues import Moment
+from poll_pipeline.engine.finding import Finding, advice
+from poll_pipeline.engine.history import History
+from poll_pipeline.sample import Readings, Role
+from poll_pipeline.verdict import Advisory, Confidence, Exit, SignalState, Status
+
+# Linux's numbers. The watcher may run on a Mac, whose own differ.
+_SIGNAL_NAMES = {1: "HUP", 2: "INT", 4: "ILL", 6: "ABRT", 7: "BUS", 8: "FPE", 9: "KILL", 11: "SEGV", 13: "PIPE", 15: "TERM"}  # fmt: skip
+_READ_THE_LOG = advice("Read the end of its log, mend the fault and replay the job.")
+_RAISE_THE_LIMIT = advice("Raise its memory limit or lower its memory use, then replay the job.")
+
+
+def judge_exit(ending: Exit, *, crash_loop: bool = False) -> Finding:
+    if ending.code == 0:
+        child_killed = Advisory(
+            "child-oom-killed", "The kernel killed one of its processes for lack of memory."
+        )
+        advisories = (child_killed,) if ending.oom_killed else ()
+        return Finding(
+            Status.DONE, "completed", Confidence.HIGH, "It exited with code 0.", advisories=advisories
+        )
+    if ending.oom_killed:
+        reason, summary = "oom-killed", f"It was killed for lack of memory (exit code {ending.code})."
+    elif ending.signal:
+        name = (
+            f"SIG{_SIGNAL_NAMES[ending.signal]}"
+            if ending.signal in _SIGNAL_NAMES
+            else f"signal {ending.signal}"
+        )
+        reason, summary = "signal", f"It was killed by {name} (exit code {ending.code})."
+    else:
+        reason, summary = "exit-code", f"It exited with code {ending.code}."
+    if crash_loop:
+        reason, summary = "crash-loop", f"{summary} It keeps crashing, and the kubelet waits to restart it."
+    remedy = _RAISE_THE_LIMIT if ending.oom_killed else _READ_THE_LOG
+    return Finding(Status.DEAD, reason, Confidence.HIGH, summary, remedy=remedy)
+
+
+def judge_disruption(disruption: str) -> Finding:
+    summary = f"The pod was {disruption}, so its end says nothing about the job."
+    return Finding(Status.UNKNOWN, disruption, Confidence.LOW, summary)
+
+
+def judge_main_ended(history: History, readings: Readings, now: Moment, window: float) -> Finding | None:
+    """Judge a workload whose main process is a zombie or gone. None: go on by the rules for a live one."""
+    if history.main_ended is None:
+        return None
+    survivors = any(p.role in (Role.WORK, Role.LAUNCHER) and not p.ended for p in readings.processes)
+    vetoes = _survivor_veto(history, history.main_ended, now, window) if survivors else {}
+    if ending := history.main_exit:
+        took_over = survivors and now.worked - history.main_ended.worked >= window / 5
+        if ending.code == 0 and took_over and not history.advancing:
+            # A launcher's success must not be the verdict on the job that it left running, if that hangs.
+            return None
+        return (
+            _vetoed(f"Its main process exited with code {ending.code}", vetoes)
+            if vetoes
+            else judge_exit(ending)
+        )
+
+    vetoes = _signs_of_life(history, now, window) | vetoes
+    if vetoes:
+        return _vetoed("Its main process is gone", vetoes)
+    summary = "Its main process is gone, with no known exit code and no sign of life."
+    remedy = advice("See in its log whether it finished, and replay the job if it did not.")
+    return Finding(Status.DEAD, "process-gone", Confidence.LOW, summary, remedy=remedy)
+
+
+def _signs_of_life(history: History, now: Moment, window: float) -> dict[str, str]:
+    signs = {}
+    if history.gpu.state is SignalState.ADVANCING:
+        signs["gpu"] = "a GPU is busy"
+    for signal, noun, moment in (
+        ("logs", "a log", history.logs.written_at),
+        ("outputs", "an output", history.outputs.advanced_at),
+    ):
+        if moment is not None and now.clock - moment <= window:
+            signs[signal] = f"{noun} is only {describe_duration(now.clock - moment)} old"
+    return signs
+
+
+def _survivor_veto(history: History, ended: Moment, now: Moment, window: float) -> dict[str, str]:
+    # The tick that shows the end still holds the main process's own work, so only later ones speak.
+    progress = history.last_progress
+    if progress is not None and progress > ended.clock and now.clock - progress <= window:
+        return {"survivors": "other processes of the job work on"}
+    if now.clock - ended.clock < window / 20:
+        return {"survivors": "other processes of the job are left, and may yet work"}
+    return {}
+
+
+def _vetoed(event: str, vetoes: dict[str, str]) -> Finding:
+    return Finding(
+        Status.RUNNING,
+        "dead-vetoed",
+        Confidence.LOW,
+        f"{event}, but {' and '.join(vetoes.values())}.",
+        vetoes=tuple(vetoes),
+        remedy=advice("Do not relaunch it yet: a second copy could run beside the first."),
+    )

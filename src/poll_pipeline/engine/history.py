@@ -1,0 +1,152 @@
+"""What the engine remembers of a workload. Its size does not depend on how long the job has run."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from poll_pipeline.engine.clues import Clues, Moment
+from poll_pipeline.engine.ledger import Ledger
+from poll_pipeline.engine.signals.cpu import CpuTrack
+from poll_pipeline.engine.signals.gpu import GpuTrack
+from poll_pipeline.engine.signals.io import IoTrack
+from poll_pipeline.engine.signals.logs import LogTrack
+from poll_pipeline.engine.signals.network import NetworkTrack
+from poll_pipeline.engine.signals.outputs import OutputTrack
+from poll_pipeline.engine.signals.track import Track, latest
+from poll_pipeline.engine.tick import Tick
+from poll_pipeline.sample import TICKS_PER_SECOND, Presence, Readings, Role
+from poll_pipeline.settings import Settings
+from poll_pipeline.verdict import Exit, Signal, SignalState, Status
+
+_T = TypeVar("_T", bound=Track)
+
+
+@dataclass(frozen=True, kw_only=True)
+class History:
+    """Stored between runs, so a field is only ever added, with a default."""
+
+    # What this is the history of. A change in either starts a new one.
+    container_id: str | None = None
+    launch: str | None = None
+
+    logs: LogTrack = field(default_factory=LogTrack)
+    outputs: OutputTrack = field(default_factory=OutputTrack)
+    gpu: GpuTrack = field(default_factory=GpuTrack)
+    cpu: CpuTrack = field(default_factory=CpuTrack)
+    network: NetworkTrack = field(default_factory=NetworkTrack)
+    io: IoTrack = field(default_factory=IoTrack)
+    ledger: Ledger = field(default_factory=Ledger)
+    clues: Clues = field(default_factory=Clues)
+    phase: str | None = None
+
+    # The latest successful sample, and the span since the one before.
+    now: Moment | None = None
+    elapsed: float | None = None
+    network_moved: Moment | None = None
+    # Quiet counts from here at the earliest: the first sample, or the end of a wait that was by design.
+    observed_since: float = 0.0
+    # It had been silent for over a window when first seen, and has shown no progress since.
+    cold: bool = False
+    # A stall was reported, and no progress has followed.
+    stalled: bool = False
+
+    main_ended: Moment | None = None
+    main_exit: Exit | None = None
+    last_exit: Exit | None = None
+
+    status: Status | None = None
+    # On the watcher's wall clock.
+    status_since: float = 0.0
+
+    @property
+    def tracks(self) -> tuple[Track, ...]:
+        """The signals that are switched on, in the order in which they give a `running` verdict its reason."""
+        every = (self.logs, self.outputs, self.gpu, self.cpu, self.network, self.io)
+        return tuple(track for track in every if track.state is not SignalState.OFF)
+
+    @property
+    def advancing(self) -> list[Track]:
+        return [track for track in self.tracks if track.state is SignalState.ADVANCING]
+
+    @property
+    def last_progress(self) -> float | None:
+        return latest(*(track.advanced_at for track in self.tracks))
+
+    def window(self, settings: Settings) -> float:
+        return _window(settings, self.phase)
+
+    def detail_due(self, settings: Settings) -> float:
+        """The clock time from which a sample should hold threads and sockets.
+
+        A working job needs them only now and then, to tell which of its sockets are leftovers.
+        """
+        if self.clues.read_at is None or not self.advancing or self.cpu.only_runnable:
+            return -math.inf
+        return self.clues.read_at + self.window(settings) / 10
+
+    def observe(self, readings: Readings, settings: Settings) -> "History":
+        """Take in a successful sample."""
+        clock, before = readings.clock, self.now
+        if before is not None and clock == before.clock:
+            return self
+        ledger, usage = self.ledger.settle(readings.processes, since=before.clock if before else math.inf)
+        phase = (readings.logs and readings.logs.phase) or self.phase
+        tick = Tick(
+            readings=readings,
+            settings=settings,
+            window=_window(settings, phase),
+            elapsed=clock - before.clock if before else None,
+            usage=usage if before else None,
+            new_phase=phase != self.phase,
+        )
+        observed = replace(
+            self,
+            logs=_observed(self.logs, tick),
+            outputs=_observed(self.outputs, tick),
+            gpu=_observed(self.gpu, tick),
+            cpu=_observed(self.cpu, tick),
+            network=_observed(self.network, tick),
+            io=_observed(self.io, tick),
+        )
+        advancing = observed.advancing
+        worked = max((track.worked_for(tick) for track in advancing), default=0.0)
+        computed = worked if any(track.signal in (Signal.CPU, Signal.GPU) for track in advancing) else 0.0
+        now = Moment(clock, before.worked + worked, before.computed + computed) if before else Moment(clock)
+        main_ended = readings.presence is Presence.GONE or readings.main_exit is not None
+        restart_quiet = before is None or (tick.is_gap and self._gap_may_hide_work(observed))
+        return replace(
+            observed,
+            launch=readings.launch,
+            ledger=ledger,
+            clues=self.clues.observe(readings, now, first=before is None),
+            phase=phase,
+            now=now,
+            elapsed=tick.elapsed,
+            network_moved=now if observed.network.state is SignalState.ADVANCING else self.network_moved,
+            observed_since=clock if restart_quiet else self.observed_since,
+            cold=not advancing and (self.cold or before is None) and observed._long_silent(tick),
+            stalled=self.stalled and not advancing,
+            main_ended=(self.main_ended or now) if main_ended else None,
+            main_exit=readings.main_exit or self.main_exit,
+        )
+
+    def _gap_may_hide_work(self, after: "History") -> bool:
+        rates = (after.cpu, after.network, after.io)
+        return self.gpu.state is SignalState.ADVANCING or any(t.state is SignalState.WEAK for t in rates)
+
+    def _long_silent(self, tick: Tick) -> bool:
+        # A job cannot have been silent for longer than it has existed, whatever old log lies there.
+        starts = [p.start for p in tick.readings.processes if p.role is not Role.IGNORED]
+        started = min(starts) / TICKS_PER_SECOND if starts else None
+        last_sign = latest(self.last_progress, started)
+        return last_sign is None or tick.clock - last_sign > tick.window
+
+
+def _window(settings: Settings, phase: str | None) -> float:
+    return settings.phase_windows.get(phase or "", settings.stall_after)
+
+
+def _observed(track: _T, tick: Tick) -> _T:
+    if track.signal in tick.settings.signals_off:
+        return type(track)(state=SignalState.OFF)
+    return (type(track)() if track.state is SignalState.OFF else track).observe(tick)

@@ -1,0 +1,91 @@
+"""CPU advances when the busiest process reaches a floor that follows the job's own pace."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+from poll_pipeline.engine.signals.track import Track
+from poll_pipeline.engine.tick import Tick
+from poll_pipeline.sample import TICKS_PER_SECOND, Process, Role, Wait
+from poll_pipeline.verdict import Signal, SignalState
+
+_RUNNABLE_TICKS = 3
+# User and system time are each rounded to a clock tick, so this many can appear from almost no work.
+_ROUNDING_TICKS = 2
+# Stands for "a process born since the last tick" among thread ids. Short-lived children that nobody
+# reaps leave no totals behind, but tick after tick one of them is caught running.
+_ANY_NEWBORN = -1
+
+
+@dataclass(frozen=True, kw_only=True)
+class CpuTrack(Track):
+    signal = Signal.CPU
+    reason = "cpu-bound"
+
+    cores: float | None = None
+    floor: float | None = None
+    running_max: float = 0.0
+    # (seconds, cores) of the ticks that cover the last twentieth of the window, newest first.
+    recent: tuple[tuple[float, float], ...] = ()
+    # For each thread in state R, the ticks in a row on which it was.
+    runnable: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def only_runnable(self) -> bool:
+        """Whether it advances on threads' states alone, being starved or throttled."""
+        return self.state is SignalState.ADVANCING and (self.cores or 0) < (self.floor or 0)
+
+    def observe(self, tick: Tick) -> Self:
+        settings = tick.settings
+        cores = _cores(tick.usage.busiest_cpu, tick.elapsed) if tick.usage and tick.elapsed else None
+        recent, running_max = self._calibrated(tick, cores)
+        floor = min(
+            max(settings.cpu_floor_share * running_max, settings.cpu_floor_min), settings.cpu_floor_max
+        )
+        runnable = {
+            tid: min(self.runnable.get(tid, 0) + 1, _RUNNABLE_TICKS) for tid in _runnable_now(tick, floor)
+        }
+        if (cores or 0) >= floor or _RUNNABLE_TICKS in runnable.values():
+            state = SignalState.ADVANCING
+        else:
+            state = SignalState.WEAK if (cores or 0) >= settings.cpu_floor_min else SignalState.FLAT
+        return self._marked(
+            tick, state, cores=cores, floor=floor, running_max=running_max, recent=recent, runnable=runnable
+        )
+
+    def describe(self) -> str:
+        if self.only_runnable:
+            return "It is computing, though it is starved of CPU or does its work in short-lived children."
+        return f"It is computing on {self.cores:.2f} cores."
+
+    def _calibrated(self, tick: Tick, cores: float | None) -> tuple[tuple[tuple[float, float], ...], float]:
+        # The tick that shows a new phase still holds the old phase's work.
+        if tick.new_phase or cores is None or tick.elapsed is None:
+            return (), 0.0
+        recent, covered = [], 0.0
+        for seconds, rate in ((tick.elapsed, cores), *self.recent):
+            recent.append((seconds, rate))
+            covered += seconds
+            if covered >= tick.window / 20:
+                return tuple(recent), max(self.running_max, min(rate for _, rate in recent))
+        return tuple(recent), self.running_max
+
+
+def _cores(clock_ticks: int, seconds: float) -> float:
+    if clock_ticks <= _ROUNDING_TICKS:
+        seconds = max(seconds, 1.0)
+    return clock_ticks / TICKS_PER_SECOND / seconds
+
+
+def _runnable_now(tick: Tick, floor: float) -> set[int]:
+    readings = tick.readings
+    runnable = {p.pid for p in readings.processes if p.state == "R" and p.role is not Role.IGNORED}
+    if readings.detail:
+        runnable.update(thread.tid for thread in readings.detail.threads if thread.wait is Wait.RUNNING)
+
+    def busy(newborn: Process) -> bool:
+        lifetime = max(tick.clock - newborn.start / TICKS_PER_SECOND, 1 / TICKS_PER_SECOND)
+        return newborn.role is Role.WORK and (newborn.state == "R" or _cores(newborn.cpu, lifetime) >= floor)
+
+    if tick.usage and any(map(busy, tick.usage.newborns)):
+        runnable.add(_ANY_NEWBORN)
+    return runnable

@@ -1,0 +1,59 @@
+"""Logs advance with a new line. Repeats of recent lines, such as a redrawn progress bar, are weak."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from poll_pipeline.engine.signals.track import Track, latest
+from poll_pipeline.engine.tick import Tick
+from poll_pipeline.verdict import Signal, SignalState
+
+# Enough for a retry loop that prints a long traceback from each of several ranks.
+_RECENT_LINES = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogTrack(Track):
+    signal = Signal.LOGS
+    reason = "logging"
+
+    recent: tuple[int, ...] = ()
+    new_lines: int = 0
+    # Repeats count here: they show that something is alive to write them.
+    written_at: float | None = None
+
+    def observe(self, tick: Tick) -> Self:
+        logs = tick.readings.logs
+        if logs is None:
+            state = SignalState.UNKNOWN if self.unreadable else SignalState.FLAT
+            return self._marked(tick, state, self.unreadable)
+
+        new_lines = len(set(logs.lines).difference(self.recent, logs.backlog)) if logs.lines else 0
+        if new_lines:
+            state = SignalState.ADVANCING
+        elif logs.unreadable:
+            state = SignalState.UNKNOWN
+        else:
+            state = SignalState.WEAK if logs.lines else SignalState.FLAT
+
+        recent = self.recent
+        if logs.lines or logs.backlog:
+            newest_first = dict.fromkeys(reversed(recent + logs.backlog + logs.lines))
+            recent = tuple(newest_first)[:_RECENT_LINES][::-1]
+        backlog_at = None if logs.backlog_age is None else tick.clock - logs.backlog_age
+        lines_at = tick.moment_of(logs.age) if logs.lines else None
+        return self._marked(
+            tick,
+            state,
+            logs.unreadable,
+            recent=recent,
+            new_lines=new_lines,
+            advanced_at=latest(self.advanced_at, backlog_at, lines_at if new_lines else None),
+            written_at=latest(self.written_at, backlog_at, lines_at),
+        )
+
+    def worked_for(self, tick: Tick) -> float:
+        # One last warning between two distant checks is not half an hour of work.
+        return min(super().worked_for(tick), self.new_lines * tick.settings.interval)
+
+    def describe(self) -> str:
+        return "It is writing new log lines."

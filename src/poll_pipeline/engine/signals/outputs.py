@@ -1,0 +1,36 @@
+"""Outputs advance when a file in `output_globs` is modified."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from poll_pipeline.engine.signals.track import Track
+from poll_pipeline.engine.tick import Tick
+from poll_pipeline.sample import Unreadable
+from poll_pipeline.verdict import Signal, SignalState
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputTrack(Track):
+    signal = Signal.OUTPUTS
+    reason = "writing-outputs"
+
+    modified: int = 0
+
+    def observe(self, tick: Tick) -> Self:
+        outputs = tick.readings.outputs or self.unreadable
+        if outputs is None:
+            return self._marked(tick, SignalState.FLAT)
+        if isinstance(outputs, Unreadable):
+            return self._marked(tick, SignalState.UNKNOWN, outputs)
+        if outputs.modified:
+            moment = tick.moment_of(outputs.age)
+            return self._marked(tick, SignalState.ADVANCING, modified=outputs.modified, advanced_at=moment)
+        if self.advanced_at is None and outputs.age is not None:
+            return self._marked(tick, SignalState.FLAT, advanced_at=tick.clock - outputs.age)
+        return self._marked(tick, SignalState.FLAT)
+
+    def worked_for(self, tick: Tick) -> float:
+        return min(super().worked_for(tick), self.modified * tick.settings.interval)
+
+    def describe(self) -> str:
+        return "It is writing its output files."

@@ -1,0 +1,104 @@
+"""The order of decision: one sample in, one verdict out."""
+
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from poll_pipeline.engine import endings, liveness
+from poll_pipeline.engine.clues import Moment
+from poll_pipeline.engine.evidence import gather_evidence, no_evidence
+from poll_pipeline.engine.finding import Finding, advice
+from poll_pipeline.engine.history import History
+from poll_pipeline.engine.scene import Scene
+from poll_pipeline.sample import Detail, Presence, Readings, Sample, Unreadable
+from poll_pipeline.settings import Settings
+from poll_pipeline.verdict import STALLS, Confidence, Status, Verdict
+
+_NOT_READ = Detail(sockets=Unreadable("they were not read on this tick"))
+
+
+def judge(history: History, sample: Sample, settings: Settings) -> tuple[History, Verdict]:
+    history = _history_for(history, sample)
+    lifecycle, readings = sample.lifecycle, sample.readings
+    quiet = progress_age = None
+    if isinstance(readings, Readings) and lifecycle.exit is None:
+        history, finding = _judge_readings(history.observe(readings, settings), sample, readings, settings)
+        evidence = gather_evidence(history, readings, finding)
+        quiet = round(liveness.quiet_seconds(history, readings.clock), 2)
+        if history.last_progress is not None:
+            progress_age = readings.clock - history.last_progress
+    else:
+        finding = _judge_without_readings(sample)
+        evidence = no_evidence(readings if isinstance(readings, Unreadable) else None)
+
+    history = replace(
+        history,
+        status=finding.status,
+        status_since=history.status_since if finding.status is history.status else sample.time,
+        last_exit=lifecycle.exit or history.main_exit or lifecycle.last_exit or history.last_exit,
+    )
+    return history, Verdict(
+        time=_timestamp(sample.time),
+        workload=sample.workload,
+        status=finding.status,
+        reason=finding.reason,
+        confidence=finding.confidence,
+        summary=finding.summary,
+        since=_timestamp(history.status_since),
+        last_progress=None if progress_age is None else _timestamp(sample.time - progress_age),
+        quiet_seconds=quiet,
+        phase=history.phase,
+        suspect=finding.suspect,
+        restarts=lifecycle.restarts,
+        last_exit=history.last_exit,
+        evidence=evidence,
+        advisories=finding.advisories,
+        remedy=finding.remedy,
+    )
+
+
+def _history_for(history: History, sample: Sample) -> History:
+    """Start afresh for a new container, a relaunched job or a rebooted machine."""
+    container_id = sample.workload.container_id or history.container_id
+    renewed = container_id != history.container_id
+    if isinstance(sample.readings, Readings) and history.now is not None:
+        renewed |= sample.readings.launch != history.launch or sample.readings.clock < history.now.clock
+    return History(container_id=container_id, last_exit=history.last_exit) if renewed else history
+
+
+def _judge_without_readings(sample: Sample) -> Finding:
+    lifecycle = sample.lifecycle
+    if lifecycle.disruption:
+        return endings.judge_disruption(lifecycle.disruption)
+    if lifecycle.exit:
+        return endings.judge_exit(lifecycle.exit, crash_loop=lifecycle.crash_loop)
+    if lifecycle.not_started:
+        summary = f"It has not started: {lifecycle.not_started}."
+        remedy = advice("If this lasts, read the pod's events with kubectl describe pod.")
+        return Finding(Status.UNKNOWN, "not-started", Confidence.LOW, summary, remedy=remedy)
+    failure = sample.readings if isinstance(sample.readings, Unreadable) else Unreadable("nothing was read")
+    mend = advice(f"{failure.mend[0].upper()}{failure.mend[1:]}.") if failure.mend else None
+    summary = f"It could not be probed: {failure.why}."
+    return Finding(Status.UNKNOWN, "probe-failed", Confidence.LOW, summary, remedy=mend)
+
+
+def _judge_readings(
+    history: History, sample: Sample, readings: Readings, settings: Settings
+) -> tuple[History, Finding]:
+    now, window = history.now or Moment(), history.window(settings)
+    if history.main_ended and sample.lifecycle.disruption:
+        return history, endings.judge_disruption(sample.lifecycle.disruption)
+    finding = endings.judge_main_ended(history, readings, now, window)
+    if finding is None and readings.presence is not Presence.NO_JOB:
+        finding = liveness.judge_progress(history, now.clock, window)
+    if finding:
+        return history, finding
+    if finding := liveness.judge_designed_wait(sample, readings, settings):
+        return replace(history, observed_since=now.clock, cold=False, stalled=False), finding
+    scene = Scene(history, readings, readings.detail or _NOT_READ, now, window, sample.gang_addresses)
+    finding = liveness.judge_quiet(scene, settings)
+    return replace(history, stalled=finding.status in STALLS), finding
+
+
+def _timestamp(seconds: float) -> datetime:
+    # A file can carry any date at all, and its age must not make the verdict fail.
+    return datetime.fromtimestamp(round(max(seconds, 0.0), 3), UTC)
