@@ -1,0 +1,1 @@
+"""Recovery of stalled jobs: a pure policy, and the actions that carry it out."""

@@ -1,0 +1,96 @@
+"""What the policy asks for, what it hears back, and what it reports."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from poll_pipeline.recovery.jobs import Pod
+
+
+class Task(StrEnum):
+    CONFIRM = "confirm"
+    SAVE_EVIDENCE = "save-evidence"
+    EVICT = "evict"
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    """One thing to do. An eviction must carry each pod's uid as its precondition."""
+
+    task: Task
+    owner: str
+    pods: tuple[Pod, ...]
+    issued: float
+
+
+class Result(StrEnum):
+    OK = "ok"
+    BLOCKED = "blocked"  # The Eviction API answered 429 for at least one pod.
+    FAILED = "failed"
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    action: Action
+    result: Result
+    evicted: frozenset[str] = frozenset()
+    """The uids that did go, when an eviction worked only in part."""
+
+
+class Reason(StrEnum):
+    # Refusals
+    NOT_OPTED_IN = "not-opted-in"
+    NOT_REPLACEABLE = "not-replaceable"
+    STARTED_BY_HAND = "started-by-hand"
+    REPLACED = "replaced-since-verdict"
+    LOW_CONFIDENCE = "low-confidence"
+    OVER_BUDGET = "over-budget"
+    ATTEMPTS_EXHAUSTED = "attempts-exhausted"
+    HISTORY_FULL = "history-full"
+    # Waits
+    LOW_CONFIDENCE_WAIT = "low-confidence-wait"
+    WARMING_UP = "warming-up"
+    BACKING_OFF = "backing-off"
+    BREAKER_HOLD = "breaker-hold"
+    BUDGET_WAIT = "budget-wait"
+    STAGGERED = "staggered"
+    REPLACEMENTS_PENDING = "replacements-pending"
+    # A plan's course
+    ADMITTED = "admitted"
+    NOT_CONFIRMED = "not-confirmed"
+    EVIDENCE_NOT_SAVED = "evidence-not-saved"
+    WOULD_EVICT = "would-evict"
+    EVICTING = "evicting"
+    DISRUPTION_BUDGET = "disruption-budget"
+    EVICTION_FAILED = "eviction-failed"
+    EVICTION_ABANDONED = "eviction-abandoned"
+    EVICTED = "evicted"
+    CANCELLED = "cancelled"
+    RECOVERED = "recovered"
+    NOT_RECOVERED = "not-recovered"
+    # The breaker
+    BREAKER_OPENED = "breaker-opened"
+    BREAKER_TRIAL = "breaker-trial"
+    BREAKER_CLOSED = "breaker-closed"
+
+    @property
+    def needs_person(self) -> bool:
+        return self in _FOR_A_PERSON
+
+
+_FOR_A_PERSON = frozenset(
+    {
+        Reason.OVER_BUDGET,
+        Reason.ATTEMPTS_EXHAUSTED,
+        Reason.HISTORY_FULL,
+        Reason.EVICTION_ABANDONED,
+        Reason.BREAKER_OPENED,
+    }
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    owner: str | None
+    """None for the breaker's own changes, which concern the whole cluster."""
+    reason: Reason
+    message: str

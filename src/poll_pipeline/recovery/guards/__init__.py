@@ -1,0 +1,1 @@
+"""One guard for each way in which recovery can collapse a cluster."""

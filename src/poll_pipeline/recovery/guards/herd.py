@@ -1,0 +1,96 @@
+"""Against a herd of restarts: jitter, and a breaker for outages upstream.
+
+Wedged jobs stay wedged after an outage ends, so the breaker can't wait for them to clear. It holds for a
+time, and then asks the only question that can be answered: does one restart work?
+"""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
+
+from poll_pipeline.durations import describe_duration
+from poll_pipeline.recovery.decisions import Decision, Reason
+from poll_pipeline.recovery.jobs import Job
+from poll_pipeline.recovery.policy import Herd
+from poll_pipeline.recovery.state import Breaker, Position
+
+Change = tuple[Breaker, Decision | None]
+
+
+def jitter(guard: Herd, job: Job) -> float:
+    """A delay that differs between stalls, and is the same at each step and after a restart."""
+    return random.Random(f"{job.owner}@{job.since}").uniform(0, guard.jitter) if guard.enabled else 0.0
+
+
+def watch(guard: Herd, breaker: Breaker, now: float, jobs: Collection[Job]) -> Change:
+    """Move the breaker as the jobs and the time require."""
+    if not guard.enabled:
+        return Breaker(), None
+    troubled = [job for job in jobs if job.troubled]
+    counted = -math.inf if breaker.counted_until is None else breaker.counted_until
+    fresh = [job for job in troubled if job.last_progress > counted]
+    if len(fresh) >= guard.min_jobs:
+        together = _most_together(fresh, guard.window)
+        watched = len({_family(job) for job in jobs})
+        if together >= guard.min_jobs and together / watched >= guard.share:
+            latest = min(now, max(job.last_progress for job in fresh))
+            opened = Breaker(position=Position.OPEN, since=now, counted_until=latest)
+            if breaker.position is Position.OPEN:
+                return opened, None
+            return opened, _opened(guard, f"{together} of {watched} jobs fell quiet together")
+    if breaker.position is Position.OPEN and now >= (breaker.since or 0.0) + guard.hold:
+        message = "The breaker's hold is over. One job may try a restart."
+        trial = replace(breaker, position=Position.TRIAL, since=now)
+        return trial, Decision(None, Reason.BREAKER_TRIAL, message)
+    if breaker.position is Position.TRIAL and breaker.trial is None and not troubled:
+        return _close(breaker, now, "No job is stalled or suspect any more")
+    return breaker, None
+
+
+def end_plan(guard: Herd, breaker: Breaker, now: float, owner: str, reason: Reason) -> Change:
+    """Learn from a plan's end, if it was the trial."""
+    if breaker.trial != owner:
+        return breaker, None
+    if reason is Reason.RECOVERED:
+        return _close(breaker, now, f"The trial restart of {owner} worked")
+    if reason is Reason.WOULD_EVICT:
+        return _close(breaker, now, f"A dry run takes the trial restart of {owner} to have worked")
+    if reason is Reason.NOT_RECOVERED:
+        reopened = replace(breaker, position=Position.OPEN, since=now, trial=None)
+        return reopened, _opened(guard, f"The trial restart of {owner} failed")
+    return replace(breaker, trial=None), None
+
+
+def holds(breaker: Breaker, owner: str) -> bool:
+    return breaker.position is not Position.CLOSED and breaker.trial != owner
+
+
+def _family(job: Job) -> str:
+    return job.family or job.owner
+
+
+def _most_together(jobs: list[Job], window: float) -> int:
+    """The most unrelated jobs that fell quiet within any one window."""
+    ordered = sorted(jobs, key=lambda job: job.last_progress)
+    inside: Counter[str] = Counter()
+    most = oldest = 0
+    for job in ordered:
+        inside[_family(job)] += 1
+        while job.last_progress - ordered[oldest].last_progress > window:
+            inside -= Counter([_family(ordered[oldest])])
+            oldest += 1
+        most = max(most, len(inside))
+    return most
+
+
+def _opened(guard: Herd, why: str) -> Decision:
+    hold = describe_duration(guard.hold)
+    message = f"{why}, which points to an outage upstream. All recovery is held for at least {hold}."
+    return Decision(None, Reason.BREAKER_OPENED, message)
+
+
+def _close(breaker: Breaker, now: float, why: str) -> Change:
+    closed = replace(breaker, position=Position.CLOSED, since=now, trial=None)
+    return closed, Decision(None, Reason.BREAKER_CLOSED, f"{why}. Recovery resumes.")

@@ -1,0 +1,52 @@
+"""What the policy is told about the cluster. Times are seconds since the epoch."""
+
+from dataclasses import dataclass
+
+from poll_pipeline.verdict import Confidence, Status
+
+_STALLS = frozenset({Status.STALLED, Status.TRANSFER_WEDGED})
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    name: str
+    uid: str
+    gpus: int = 0
+    container_id: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    """A pod or a gang that is recovered as one, with the verdict that its agent gave (not an annotation)."""
+
+    owner: str
+    """Names the job across replacements of its pods, such as `ml/Job/trainer`."""
+    pods: tuple[Pod, ...]
+    """Those to evict together. Pods that have ended or are terminating are left out."""
+    status: Status
+    since: float
+    """When the status began."""
+    last_progress: float
+    """When the job fell quiet. Read only of stalled and suspect jobs."""
+    started: float
+    """When the youngest of its containers started."""
+    confidence: Confidence | None = None
+    suspect: bool = False
+    opted_in: bool = False
+    replaceable: bool = False
+    started_by_hand: bool = False
+    replaced_since_verdict: bool = False
+    pending: bool = False
+    """One of its pods has yet to start."""
+    progressing: bool = False
+    """A signal is advancing now."""
+    family: str | None = None
+    """Shared by related jobs, such as a sweep's, which the breaker counts as one."""
+
+    @property
+    def stalled(self) -> bool:
+        return self.status in _STALLS
+
+    @property
+    def troubled(self) -> bool:
+        return self.suspect or self.status in _STALLS

@@ -1,0 +1,89 @@
+"""The recovery policy as one pure step: no clock, no I/O."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from poll_pipeline.recovery import budget, eligibility, plans
+from poll_pipeline.recovery.decisions import Outcome, Reason
+from poll_pipeline.recovery.guards import herd
+from poll_pipeline.recovery.jobs import Job
+from poll_pipeline.recovery.ledger import Ledger, Step
+from poll_pipeline.recovery.policy import Policy
+from poll_pipeline.recovery.state import MAX_OWNERS, Plan, Position, State
+
+__all__ = ["Step", "step"]
+
+
+def step(
+    policy: Policy, state: State, now: float, jobs: Iterable[Job], outcomes: Iterable[Outcome] = ()
+) -> Step:
+    """Decide what to do now.
+
+    `jobs` must be every watched job, healthy ones too: the breaker weighs the stalled against them, and a
+    job that is left out counts as gone. Each outcome is passed once; one that is lost does no harm.
+    """
+    ledger = Ledger(policy, state, now, jobs)
+    if not policy.enabled:
+        for plan in state.plans:
+            ledger.end(plan, Reason.CANCELLED, "Recovery was switched off.")
+        return ledger.close()
+
+    ledger.move_breaker(herd.watch(policy.herd, ledger.breaker, now, ledger.jobs.values()))
+    answers = list(outcomes)
+    for plan in state.plans:
+        plans.advance(ledger, plan, next((o for o in answers if plans.awaits(plan, o.action)), None))
+    _admit(ledger, _queue(ledger))
+    for plan in list(ledger.plans.values()):
+        plans.offer_turn(ledger, plan)
+    return ledger.close()
+
+
+def _queue(ledger: Ledger) -> list[budget.Claim]:
+    """The stalls that are due. Their order follows from the times alone, so it survives a restart."""
+    queue = []
+    for job in ledger.jobs.values():
+        if job.stalled and job.owner not in ledger.plans:
+            due = _due(ledger, job)
+            if due is not None and due <= ledger.now:
+                queue.append(budget.claim(due, job.owner, job.pods))
+    return queue
+
+
+def _due(ledger: Ledger, job: Job) -> float | None:
+    policy, note, attempts = ledger.policy, ledger.note(job.owner), ledger.attempts.get(job.owner)
+    if policy.dry_run and Reason.WOULD_EVICT in note.reported:
+        return None
+    if refusal := eligibility.refusal(policy, job, attempts):
+        ledger.report_once(refusal)
+        return None
+    ready, wait = eligibility.delay(policy, ledger.now, job, attempts)
+    if wait:
+        ledger.report_once(wait)
+        return None
+    if ledger.breaker.position is Position.OPEN or ledger.breaker.trial is not None:
+        ledger.report(job.owner, Reason.BREAKER_HOLD, "The breaker holds all recovery: an outage is likely.")
+        return None
+    # Jitter starts over when the breaker closes, or all that it held would fall due at once.
+    released = ledger.breaker.since if ledger.breaker.position is Position.CLOSED else None
+    ready = max(time for time in (ready, released, note.paused_until) if time is not None)
+    return ready + herd.jitter(policy.herd, job)
+
+
+def _admit(ledger: Ledger, queue: list[budget.Claim]) -> None:
+    held = [budget.claim(plan.due, plan.owner, plan.pods) for plan in ledger.plans.values()]
+    admitted = budget.admit(ledger.policy.budget, held, queue)
+    for claim in sorted(set(queue).difference(admitted)):
+        ledger.report(claim.owner, Reason.BUDGET_WAIT, "Earlier recoveries hold the budget.")
+    for claim in admitted:
+        owner = claim.owner
+        if owner not in ledger.attempts and len(ledger.attempts.keys() | ledger.plans.keys()) >= MAX_OWNERS:
+            # Dropping an old count to make room would reset that owner's cap.
+            message = f"The attempts of {MAX_OWNERS} jobs are on record, and there is no room for more."
+            ledger.report(owner, Reason.HISTORY_FULL, message)
+            continue
+        pods = ledger.jobs[owner].pods
+        ledger.plans[owner] = Plan(owner=owner, pods=pods, due=claim.due, stage_since=ledger.now)
+        ledger.report(owner, Reason.ADMITTED, "The recovery is admitted to the budget.")
+        if ledger.breaker.position is Position.TRIAL:
+            ledger.breaker = replace(ledger.breaker, trial=owner)
+            return

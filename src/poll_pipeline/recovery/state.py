@@ -1,0 +1,112 @@
+"""What the policy remembers between steps, and the part of it that outlives the controller."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from poll_pipeline.recovery.decisions import Reason
+from poll_pipeline.recovery.jobs import Pod
+from poll_pipeline.userfiles import explain
+
+# Keeps the stored state well inside a ConfigMap's 1 MiB. The default stagger allows 720 evictions a day.
+MAX_OWNERS = 1000
+
+
+class Stage(StrEnum):
+    WAITING = "waiting"
+    CONFIRMING = "confirming"
+    SAVING = "saving"
+    EVICTING = "evicting"
+    VERIFYING = "verifying"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Plan:
+    """An admitted recovery. It is its own reservation, so a plan that ends can't leave one behind."""
+
+    owner: str
+    pods: tuple[Pod, ...]
+    due: float
+    """Its place in the queue."""
+    stage: Stage = Stage.WAITING
+    stage_since: float
+    """While waiting, the earliest time for its turn."""
+    attempted: float | None = None
+    """When its attempt was counted."""
+    evicted: tuple[str, ...] = ()
+    evicted_at: float | None = None
+    progress_since: float | None = None
+
+    @property
+    def remaining(self) -> tuple[Pod, ...]:
+        gone = set(self.evicted)
+        return tuple(pod for pod in self.pods if pod.uid not in gone)
+
+
+@dataclass(frozen=True, slots=True)
+class Attempts:
+    count: int
+    last: float
+
+
+class Position(StrEnum):
+    CLOSED = "closed"
+    OPEN = "open"
+    TRIAL = "trial"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Breaker:
+    position: Position = Position.CLOSED
+    since: float | None = None
+    counted_until: float | None = None
+    """Jobs that fell quiet up to this time have tripped it already, and can't again."""
+    trial: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """About one stall: what was reported already, and a pause after a failed confirmation."""
+
+    reported: frozenset[Reason] = frozenset()
+    paused_until: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class State:
+    version: Literal[1] = 1
+    attempts: Mapping[str, Attempts] = field(default_factory=dict)
+    plans: tuple[Plan, ...] = ()
+    breaker: Breaker = Breaker()
+    last_eviction: float | None = None
+    # Not stored: there is one for each stalled job, and losing them only repeats a report.
+    notes: Annotated[Mapping[str, Note], Field(exclude=True)] = field(default_factory=dict)
+
+
+class UnreadableStateError(ValueError):
+    """The stored state is damaged or of a later version. Starting afresh would reset every cap."""
+
+
+class _Stamp(BaseModel):
+    """Without this check any JSON object would read as a fresh state, since every field has a default."""
+
+    version: Literal[1]
+
+
+_STORED = TypeAdapter(State)
+
+
+def dump_state(state: State) -> str:
+    """The state as JSON. Equal states give equal text, so a caller can skip needless writes."""
+    return _STORED.dump_json(state).decode()
+
+
+def load_state(text: str) -> State:
+    try:
+        _Stamp.model_validate_json(text)
+        return _STORED.validate_json(text)
+    except ValidationError as error:
+        raise UnreadableStateError(f"The stored recovery state can't be read: {explain(error)}") from error
