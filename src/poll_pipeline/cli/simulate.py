@@ -1,0 +1,48 @@
+"""`simulate`: try a recovery policy on a model cluster."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+COLLAPSED = 7  # 1 to 6 are the tool's failures and the statuses.
+
+
+def simulate(
+    scenarios: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[SCENARIO]...",
+            help="A YAML file, or herd, storm, cascade or oscillation. Default: those four.",
+            show_default=False,
+        ),
+    ] = None,
+    policy: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The recovery policy, in YAML. Default: the default policy."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="One line of JSON for each scenario.")] = False,
+) -> None:
+    """Try a recovery policy on a model cluster. Exits with 7 if it collapses."""
+    from rich.console import Console
+
+    from poll_pipeline.simulation.cluster import files, report, trial
+    from poll_pipeline.simulation.cluster.scenario import BUILT_IN
+
+    chosen = files.read_policy(policy)
+    # Read them all first, so that a mistake in the last does not wait for the others to run.
+    named = {name: files.read_scenario(name) for name in scenarios or BUILT_IN}
+    console = Console()
+    collapsed = False
+    for position, (name, scenario) in enumerate(named.items()):
+        comparison = trial.compare(scenario, chosen)
+        collapsed |= bool(comparison.symptoms(comparison.policy))
+        if as_json:
+            typer.echo(json.dumps(report.as_json(name, comparison)))
+            continue
+        if position:
+            console.print()
+        report.draw(console, name, comparison)
+    if collapsed:
+        raise typer.Exit(COLLAPSED)

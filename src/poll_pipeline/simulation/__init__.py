@@ -1,0 +1,1 @@
+"""Models that feed the real engine and policy."""

@@ -1,0 +1,1 @@
+"""A model cluster on which to try a recovery policy. docs/simulate.md gives its assumptions."""
