@@ -24,7 +24,7 @@ class _StrictLoader(yaml.SafeLoader):
 
 # YAML 1.1 reads 1:30 as 90 and 010 as 8. Left as text, numbers are parsed by the field they are for.
 for _tag in ("int", "float"):
-    _StrictLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _StrictLoader.construct_yaml_str)
+    _StrictLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def read_mapping(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The verdict and its evidence. The JSON form is a promise: fields and reasons are only ever added."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
@@ -31,6 +32,7 @@ _EXIT_CODES = {
     Status.UNKNOWN: 6,
 }
 STALLS = frozenset({Status.TRANSFER_WEDGED, Status.STALLED})
+ENDINGS = frozenset({Status.DONE, Status.DEAD})
 WORST_FIRST = (
     Status.TRANSFER_WEDGED,
     Status.STALLED,
@@ -221,3 +223,8 @@ class Verdict:
 @cache
 def verdict_adapter() -> TypeAdapter[Verdict]:
     return TypeAdapter(Verdict)
+
+
+def worst(verdicts: Iterable[Verdict]) -> Status:
+    """The status that stands for several workloads. With none, nothing is known."""
+    return min((verdict.status for verdict in verdicts), key=WORST_FIRST.index, default=Status.UNKNOWN)

@@ -1,7 +1,7 @@
 """The network advances when the workload's own traffic reaches the floor."""
 
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 from poll_pipeline.engine.signals.flow import Flow
 from poll_pipeline.engine.signals.track import Track
@@ -28,7 +28,7 @@ class NetworkTrack(Track):
 
     def observe(self, tick: Tick) -> Self:
         network = tick.readings.network
-        totals = {
+        totals: dict[str, Any] = {
             "interfaces": network.interfaces if isinstance(network.interfaces, Traffic) else None,
             "sockets": None
             if isinstance(network.sockets, Unreadable)

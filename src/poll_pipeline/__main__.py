@@ -1,0 +1,3 @@
+from poll_pipeline.cli import main
+
+main()

@@ -1,0 +1,73 @@
+"""The Python API."""
+
+from collections.abc import Generator, Iterable
+from os import PathLike
+from pathlib import Path
+
+from poll_pipeline.checking import check_targets
+from poll_pipeline.errors import UsageError
+from poll_pipeline.settings import Settings
+from poll_pipeline.sources.targets import open_targets
+from poll_pipeline.target import Target
+from poll_pipeline.verdict import WORST_FIRST, Verdict
+from poll_pipeline.watcher import Watcher
+
+
+def watch(
+    *pods: str,
+    selector: str | None = None,
+    pid: int | Iterable[int] = (),
+    namespace: str | None = None,
+    context: str | None = None,
+    kubeconfig: str | PathLike[str] | None = None,
+    settings: Settings | None = None,
+) -> Generator[Verdict, None, None]:
+    """Yield a verdict for each workload on each tick, until all of them have ended.
+
+    Name pods (or `job/NAME`), a label `selector`, or a local `pid`. Close the generator to stop sooner.
+    A target that is malformed or does not exist raises ValueError, on the first step.
+    """
+    settings = settings or Settings()
+    target = _target(pods, selector, pid, namespace, context, kubeconfig)
+    with Watcher(open_targets(target, settings), settings) as watcher:
+        for judgement in watcher.run():
+            yield judgement.verdict
+
+
+def check(
+    *pods: str,
+    selector: str | None = None,
+    pid: int | Iterable[int] = (),
+    namespace: str | None = None,
+    context: str | None = None,
+    kubeconfig: str | PathLike[str] | None = None,
+    settings: Settings | None = None,
+) -> Verdict:
+    """Return one verdict, the worst if several workloads match. The target is as for `watch`.
+
+    History is kept between calls in `settings.state_dir`. Raises ValueError if nothing matches, and
+    RuntimeError if that directory cannot be used.
+    """
+    target = _target(pods, selector, pid, namespace, context, kubeconfig)
+    verdicts = [judgement.verdict for judgement in check_targets(target, settings or Settings())]
+    if not verdicts:
+        raise UsageError("no pod matches")
+    return min(verdicts, key=lambda verdict: WORST_FIRST.index(verdict.status))
+
+
+def _target(
+    pods: tuple[str, ...],
+    selector: str | None,
+    pid: int | Iterable[int],
+    namespace: str | None,
+    context: str | None,
+    kubeconfig: str | PathLike[str] | None,
+) -> Target:
+    return Target(
+        names=pods,
+        selector=selector,
+        namespace=namespace,
+        context=context,
+        kubeconfig=Path(kubeconfig) if kubeconfig else None,
+        pids=(pid,) if isinstance(pid, int) else tuple(pid),
+    )

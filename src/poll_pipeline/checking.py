@@ -1,0 +1,52 @@
+"""One verdict for each workload, from a process that lives only for that."""
+
+import time
+from contextlib import ExitStack
+
+from poll_pipeline.engine import History
+from poll_pipeline.sample import Readings
+from poll_pipeline.settings import Settings
+from poll_pipeline.sources.source import Source
+from poll_pipeline.sources.targets import open_targets
+from poll_pipeline.state import StateStore, default_directory
+from poll_pipeline.target import Target
+from poll_pipeline.verdict import ENDINGS
+from poll_pipeline.watcher import Judgement, Watcher
+
+_SECOND_LOOK_SECONDS = 1.0
+
+
+def look(watcher: Watcher, settings: Settings) -> list[Judgement]:
+    """Take a tick. A first sample has no rates, so for a workload with no history take a second."""
+    latest = {judgement.number: judgement for judgement in watcher.tick(thorough=True)}
+    if any(
+        isinstance(j.sample.readings, Readings) and j.history.elapsed is None and not j.last
+        for j in latest.values()
+    ):
+        time.sleep(min(_SECOND_LOOK_SECONDS, max(settings.interval, 0.5)))
+        for judgement in watcher.tick(thorough=True):
+            first = latest.get(judgement.number)
+            # A death is reported once, so the restarted container must not take its place.
+            if first is None or first.verdict.status not in ENDINGS:
+                latest[judgement.number] = judgement
+    return sorted(latest.values(), key=lambda judgement: judgement.verdict.workload.name)
+
+
+def check_targets(target: Target, settings: Settings) -> list[Judgement]:
+    targets = open_targets(target, settings)
+    with ExitStack() as held:
+        held.callback(targets.close)
+        store = StateStore(settings.state_dir or default_directory())
+
+        def recall(source: Source) -> History:
+            if not source.key:
+                return History()
+            store.lock(source, held)
+            return store.recall(source)
+
+        judgements = look(held.enter_context(Watcher(targets, settings, recall=recall)), settings)
+        for judgement in judgements:
+            if judgement.source.key:
+                store.save(judgement.source, judgement.history)
+    store.prune()
+    return judgements

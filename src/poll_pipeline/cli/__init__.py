@@ -1,0 +1,85 @@
+"""The command line. Each command imports its heavy modules only when it runs, so that help is quick."""
+
+import logging
+import os
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from poll_pipeline.cli import check, demo, doctor, replay, simulate, watch
+from poll_pipeline.errors import ToolError, UsageError
+from poll_pipeline.text import printable
+
+_OWN_FAILURE, _USAGE = 1, 2
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Exit codes: 0 running or done, 3 transfer-wedged, 4 stalled, 5 dead, 6 unknown; "
+    "1 the tool's own failure, 2 a usage error.",
+)
+app.command()(watch.watch)
+app.command()(check.check)
+app.command()(doctor.doctor)
+app.command()(replay.replay)
+app.command()(demo.demo)
+app.command()(simulate.simulate)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version.")] = False,
+) -> None:
+    """Tell a wedged ML training job from one that works in silence."""
+    if version:
+        from importlib import metadata
+
+        print(f"poll-pipeline {metadata.version('poll-pipeline')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help(), file=sys.stderr)
+        raise typer.Exit(_USAGE)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # A live view swaps sys.stderr, so it is looked up each time.
+        print(f"poll-pipeline: warning: {printable(record.getMessage())}", file=sys.stderr)
+
+
+def main() -> NoReturn:
+    logging.getLogger("poll_pipeline").addHandler(_Warnings(logging.WARNING))
+    # The kubernetes client logs to the root logger what it goes on to raise.
+    logging.getLogger().addHandler(logging.NullHandler())
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        command = typer.main.get_command(app)
+        with command.make_context("poll-pipeline", sys.argv[1:]) as context:
+            command.invoke(context)
+        sys.exit(0)
+    except typer.Exit as ending:
+        sys.exit(ending.exit_code)
+    except typer.TyperException as error:
+        _fail(error.format_message(), _USAGE)
+    except UsageError as error:
+        _fail(str(error), _USAGE)
+    except ToolError as error:
+        _fail(str(error), _OWN_FAILURE)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except OSError as error:
+        # Python flushes standard output again as it exits, and would complain of the same fault.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            sys.exit(128 + signal.SIGPIPE)
+        _fail(str(error), _OWN_FAILURE)
+
+
+def _fail(message: str, code: int) -> NoReturn:
+    print(f"poll-pipeline: {printable(message)}", file=sys.stderr)
+    sys.exit(code)

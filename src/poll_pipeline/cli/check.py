@@ -1,0 +1,29 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from poll_pipeline.cli.options import AsJson, SettingOptions, TargetOptions, grouped
+
+
+@grouped
+def check(
+    where: TargetOptions,
+    how: SettingOptions,
+    as_json: AsJson = False,
+    state_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where history is kept. [default: ~/.local/state/poll-pipeline]"),
+    ] = None,
+) -> None:
+    """Give one verdict and its exit code, keeping history between calls."""
+    from poll_pipeline.checking import check_targets
+    from poll_pipeline.sinks.display import display
+    from poll_pipeline.verdict import worst
+
+    judgements = check_targets(where.target(), how.settings(state_dir=state_dir))
+    if judgements:
+        with display(as_json=as_json) as show:
+            for judged in judgements:
+                show(judged.number, judged.verdict, judged.settings)
+    raise typer.Exit(worst(judged.verdict for judged in judgements).exit_code)

@@ -1,0 +1,8 @@
+from poll_pipeline.cli.options import AsJson
+
+
+def demo(as_json: AsJson = False) -> None:
+    """See it judge four real processes. Needs no cluster, GPU or network."""
+    from poll_pipeline.demo.show import run_demo
+
+    run_demo(as_json=as_json)

@@ -1,0 +1,29 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from poll_pipeline.cli.options import AsJson, Config, StallAfter
+
+
+def replay(
+    recording: Annotated[Path, typer.Argument(metavar="FILE", help="Made by watch --record.")],
+    stall_after: StallAfter = None,
+    config: Config = None,
+    as_json: AsJson = False,
+) -> None:
+    """Judge a recording again, with other thresholds if wanted."""
+    from poll_pipeline.recording import THRESHOLDS
+    from poll_pipeline.recording import replay as replay_recording
+    from poll_pipeline.settings import load_settings
+    from poll_pipeline.sinks.lines import print_json, print_plain
+    from poll_pipeline.verdict import worst
+
+    given = load_settings(config, stall_after=stall_after)
+    # The interval is a fact about the recording, so nothing overrides it.
+    overrides = {name: getattr(given, name) for name in given.model_fields_set & THRESHOLDS - {"interval"}}
+    latest = {}
+    for name, verdict in replay_recording(recording, overrides):
+        latest[name] = verdict
+        (print_json if as_json else print_plain)(verdict)
+    raise typer.Exit(worst(latest.values()).exit_code)

@@ -1,0 +1,79 @@
+"""The demo's jobs. Run as a script, with the standard library alone: `jobs.py NAME PORT DIRECTORY`."""
+
+import os
+import socket
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import NoReturn
+
+_CHUNK = 4096
+
+
+def _request(port: int, what: str) -> socket.socket:
+    connection = socket.create_connection(("127.0.0.1", port))
+    connection.sendall(f"{what}\n".encode())
+    return connection
+
+
+def _receive(connection: socket.socket, size: int) -> bytes:
+    return connection.recv(size, socket.MSG_WAITALL)
+
+
+def slow_download(port: int, directory: Path) -> None:
+    """Almost no CPU and no log line, yet healthy."""
+    with _request(port, "trickle") as connection:
+        while connection.recv(_CHUNK):
+            pass
+
+
+def silent_compute(port: int, directory: Path) -> NoReturn:
+    """Holds the very socket that the wedged job does, left over in its connection pool."""
+    with _request(port, "1") as pooled:
+        _receive(pooled, _CHUNK)
+        while True:
+            sum(range(100_000))
+
+
+def wedged_transfer(port: int, directory: Path) -> None:
+    """The server hangs up in mid-download. Every thread parks, and a timer keeps the CPU drifting."""
+    chunks = 60
+    with (
+        _request(port, str(chunks)) as connection,
+        (directory / "model.safetensors.incomplete").open("wb") as file,
+    ):
+        for _ in range(chunks):
+            file.write(_receive(connection, _CHUNK))
+        never = threading.Event()
+        for _ in range(16):
+            threading.Thread(target=never.wait, daemon=True).start()
+        _drift()
+        never.wait()
+
+
+def _drift() -> None:
+    until = time.thread_time() + 0.002
+    while time.thread_time() < until:
+        pass
+    threading.Timer(0.17, _drift).start()
+
+
+def crash(port: int, directory: Path) -> NoReturn:
+    for step in range(1, 13):
+        print(f"step {step}", flush=True)
+        time.sleep(0.4)
+    raise RuntimeError("loss is NaN")
+
+
+JOBS = {job.__name__: job for job in (slow_download, silent_compute, wedged_transfer, crash)}
+
+
+def _end_with_the_demo() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_the_demo, daemon=True).start()
+    JOBS[sys.argv[1]](int(sys.argv[2]), Path(sys.argv[3]))

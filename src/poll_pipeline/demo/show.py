@@ -1,0 +1,72 @@
+"""Starts the demo's jobs, and watches them until the wedge is found."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+from poll_pipeline.demo import jobs
+from poll_pipeline.demo.server import serving
+from poll_pipeline.errors import ToolError, UsageError
+from poll_pipeline.settings import Settings
+from poll_pipeline.sinks.display import display
+from poll_pipeline.sources.local import LocalTargets
+from poll_pipeline.verdict import Signal, Status, Verdict
+from poll_pipeline.watcher import Watcher
+
+_WINDOW_SECONDS = 9.0
+_LONGEST_SECONDS = 50.0
+_RIGHT_VERDICTS = {
+    "slow download": Status.RUNNING,
+    "silent compute": Status.RUNNING,
+    "wedged transfer": Status.TRANSFER_WEDGED,
+    "crash": Status.DEAD,
+}
+
+
+def run_demo(*, as_json: bool) -> None:
+    if sys.platform != "linux":
+        raise UsageError("the demo watches local processes through /proc, which only Linux has")
+    # Built without the environment, whose settings are for real jobs. The jobs use none of the machine's GPUs.
+    settings = Settings.model_construct(stall_after=_WINDOW_SECONDS, interval=0.5, signals_off=(Signal.GPU,))
+    print(
+        f"Four real processes, judged with a window of {_WINDOW_SECONDS:g} s in place of 15 min.\n",
+        file=sys.stderr,
+    )
+    latest: dict[str, Verdict] = {}
+    with ExitStack() as stack:
+        directory, port = (
+            Path(stack.enter_context(tempfile.TemporaryDirectory())),
+            stack.enter_context(serving()),
+        )
+        names: dict[int | None, str] = {
+            _start(name, port, directory, stack): name for name in _RIGHT_VERDICTS
+        }
+        watcher = stack.enter_context(
+            Watcher(LocalTargets([pid for pid in names if pid], settings), settings)
+        )
+        show = stack.enter_context(display(as_json=as_json))
+        deadline = time.monotonic() + _LONGEST_SECONDS
+        for judged in watcher.run():
+            verdict, name = judged.verdict, names[judged.verdict.workload.pid]
+            before, latest[name] = latest.get(name), verdict
+            news = before is None or (before.reason, before.suspect) != (verdict.reason, verdict.suspect)
+            if news or as_json or sys.stdout.isatty():
+                show(judged.number, verdict, settings, name=name)
+            if {name: verdict.status for name, verdict in latest.items()} == _RIGHT_VERDICTS:
+                return
+            if time.monotonic() > deadline:
+                break
+    raise ToolError("the demo's jobs did not get the right verdicts; try doctor --pid on a process of yours")
+
+
+def _start(name: str, port: int, directory: Path, stack: ExitStack) -> int:
+    """The job is not reaped until the demo ends, so that the exit code of a crash can be read from its zombie."""
+    with (directory / f"{name}.log").open("wb") as log:
+        command = [sys.executable, "-I", jobs.__file__, name.replace(" ", "_"), str(port), str(directory)]
+        job = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+    stack.enter_context(job)
+    stack.callback(job.kill)
+    return job.pid

@@ -1,0 +1,150 @@
+"""Keeps a set of pods up to date. A crash can show for only a second, so polling would miss it."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from poll_pipeline.kube.client import ApiError, Kube, Query, resource_path
+from poll_pipeline.pod import Json, Pod
+
+_WATCH_SECONDS = 300
+_POLL_SECONDS = 1.0
+_LONGEST_BACK_OFF = 8.0
+_PAGE = 250
+
+
+@dataclass(slots=True)
+class PodRecord:
+    """The feed updates it in place, and it keeps the pod's last state after the pod has gone."""
+
+    pod: Pod
+    # The last state in which nothing had begun to remove the pod.
+    undisturbed: Pod | None = None
+    # It was deleted, or no longer matches the selector.
+    gone: bool = False
+
+
+class PodFeed:
+    """The client's own Watch never lists again after its version expires, so this does the list and watch."""
+
+    def __init__(
+        self,
+        kube: Kube,
+        namespace: str | None,
+        *,
+        name: str | None = None,
+        labels: str | None = None,
+        fields: str | None = None,
+    ) -> None:
+        self._kube = kube
+        self._namespace = namespace
+        self._name = name
+        self._path = resource_path(namespace, "pods")
+        self._query: Query = {
+            "labelSelector": labels,
+            "fieldSelector": f"metadata.name={name}" if name else fields,
+        }
+        self._changed = threading.Condition()
+        self._records: dict[str, PodRecord] = {}
+        self._arrivals: list[PodRecord] = []
+        self._version: str | None = None
+        self._stopped = threading.Event()
+        self.synced = False
+        # Why the records may be out of date.
+        self.error: ApiError | None = None
+
+    def records(self) -> list[PodRecord]:
+        with self._changed:
+            return list(self._records.values())
+
+    def take_arrivals(self) -> list[PodRecord]:
+        """The pods first seen since the last call, even those that have gone again."""
+        with self._changed:
+            arrivals, self._arrivals = self._arrivals, []
+            return arrivals
+
+    def wait_until(self, condition: Callable[[], bool], timeout: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(condition, timeout)
+
+    def refresh(self) -> None:
+        """List the pods now. A failure is kept in `error`."""
+        try:
+            self._list()
+            self.synced, self.error = True, None
+        except ApiError as error:
+            self._version, self.error = None, error
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self) -> None:
+        pause = _POLL_SECONDS
+        while not self._stopped.is_set():
+            if self._version is not None and self._watch():
+                continue
+            # Whoever may not watch, polls.
+            if not self._stopped.wait(pause):
+                self.refresh()
+                pause = min(pause * 2, _LONGEST_BACK_OFF) if self.error else _POLL_SECONDS
+
+    def _watch(self) -> bool:
+        """Follow one watch to its end, and return whether another can take up from there."""
+        try:
+            for event in self._kube.events(
+                self._path, {**self._query, "resourceVersion": self._version}, _WATCH_SECONDS
+            ):
+                if event["type"] == "ERROR" or self._stopped.is_set():
+                    return False
+                self._version = event["object"]["metadata"]["resourceVersion"]
+                if event["type"] != "BOOKMARK":
+                    self._update(event["object"], gone=event["type"] == "DELETED")
+        except ApiError:
+            return False
+        return not self._stopped.wait(0.1)
+
+    def _list(self) -> None:
+        try:
+            listed = self._list_pages()
+        except ApiError as error:
+            if error.status != 403 or self._name is None:
+                raise
+            listed = self._get_by_name(self._name)
+        for record in self.records():
+            if record.pod.uid not in listed:
+                self._update(record.pod.raw, gone=True)
+
+    def _list_pages(self) -> set[str]:
+        listed, token = set(), None
+        while True:
+            page = self._kube.get(self._path, {**self._query, "limit": _PAGE, "continue": token})
+            listed |= {self._update(pod) for pod in page["items"]}
+            if not (token := page["metadata"].get("continue")):
+                self._version = page["metadata"]["resourceVersion"]
+                return listed
+
+    def _get_by_name(self, name: str) -> set[str]:
+        self._version = None
+        try:
+            return {self._update(self._kube.get(resource_path(self._namespace, "pods", name)))}
+        except ApiError as error:
+            if error.status != 404:
+                raise
+            return set()
+
+    def _update(self, raw: Json, *, gone: bool = False) -> str:
+        raw["metadata"].pop("managedFields", None)
+        pod = Pod(raw)
+        with self._changed:
+            if pod.uid not in self._records:
+                self._records[pod.uid] = PodRecord(pod)
+                self._arrivals.append(self._records[pod.uid])
+            record = self._records.pop(pod.uid) if gone else self._records[pod.uid]
+            if pod.disruption is None:
+                record.undisturbed = pod
+            record.pod, record.gone = pod, gone
+            self._changed.notify_all()
+        return pod.uid

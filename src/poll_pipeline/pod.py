@@ -1,0 +1,175 @@
+"""A pod, as the API server's JSON describes it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+Json = dict[str, Any]
+
+_DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
+_DISRUPTIONS = {"PreemptionByScheduler": "preempted", "Preempting": "preempted", "DeletionByPodGC": "deleted"}
+# Kubeflow's notebooks are StatefulSets with the first label; JupyterHub's servers have the second.
+_NOTEBOOK_LABELS = ("notebook-name", "hub.jupyter.org/username")
+
+
+def seconds(timestamp: str | None) -> float | None:
+    return datetime.fromisoformat(timestamp).timestamp() if timestamp else None
+
+
+@dataclass(frozen=True, slots=True)
+class Container:
+    spec: Json
+    status: Json
+    # It runs to its end before the others start. A native sidecar does not.
+    is_init: bool
+
+    @property
+    def name(self) -> str:
+        return str(self.spec["name"])
+
+    @property
+    def id(self) -> str | None:
+        return self.status.get("containerID")
+
+    @property
+    def restarts(self) -> int:
+        return int(self.status.get("restartCount", 0))
+
+    @property
+    def running(self) -> bool:
+        return "running" in self.status.get("state", {})
+
+    @property
+    def waiting_reason(self) -> str | None:
+        reason: str | None = self.status.get("state", {}).get("waiting", {}).get("reason")
+        return reason
+
+    @property
+    def termination(self) -> Json | None:
+        termination: Json | None = self.status.get("state", {}).get("terminated")
+        return termination
+
+    @property
+    def last_termination(self) -> Json | None:
+        termination: Json | None = self.status.get("lastState", {}).get("terminated")
+        return termination
+
+    @property
+    def succeeded(self) -> bool:
+        return self.termination is not None and self.termination.get("exitCode") == 0
+
+    @property
+    def gpus(self) -> int:
+        """How many it requests, of any maker's. A MIG slice counts as one."""
+        limits = self.spec.get("resources", {}).get("limits", {})
+        amounts = (str(amount) for name, amount in limits.items() if "/gpu" in name or "/mig-" in name)
+        return sum(int(amount) if amount.isdigit() else 1 for amount in amounts)
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    raw: Json
+
+    @property
+    def metadata(self) -> Json:
+        metadata: Json = self.raw["metadata"]
+        return metadata
+
+    @property
+    def spec(self) -> Json:
+        spec: Json = self.raw["spec"]
+        return spec
+
+    @property
+    def status(self) -> Json:
+        status: Json = self.raw.get("status", {})
+        return status
+
+    @property
+    def name(self) -> str:
+        return str(self.metadata["name"])
+
+    @property
+    def namespace(self) -> str:
+        return str(self.metadata["namespace"])
+
+    @property
+    def uid(self) -> str:
+        return str(self.metadata["uid"])
+
+    @property
+    def labels(self) -> dict[str, str]:
+        labels: dict[str, str] = self.metadata.get("labels", {})
+        return labels
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        annotations: dict[str, str] = self.metadata.get("annotations", {})
+        return annotations
+
+    @property
+    def owner(self) -> Json | None:
+        """The reference to its controller."""
+        return next((ref for ref in self.metadata.get("ownerReferences", ()) if ref.get("controller")), None)
+
+    @property
+    def job_name(self) -> str | None:
+        return self.owner["name"] if self.owner and self.owner.get("apiVersion") == "batch/v1" else None
+
+    @property
+    def is_service(self) -> bool:
+        owned_by_deployment = self.owner is not None and self.owner["kind"] == "ReplicaSet"
+        return owned_by_deployment or any(label in self.labels for label in _NOTEBOOK_LABELS)
+
+    @property
+    def finished(self) -> bool:
+        return self.status.get("phase") in ("Succeeded", "Failed")
+
+    @property
+    def containers(self) -> list[Container]:
+        """Init containers first, in the order in which they run."""
+        return self._containers("initContainer") + self._containers("container")
+
+    @property
+    def ephemeral_containers(self) -> list[Container]:
+        return self._containers("ephemeralContainer")
+
+    def container(self, name: str | None) -> Container | None:
+        """The named container, or else the one that holds the pod's work now."""
+        if name is not None:
+            return next((container for container in self.containers if container.name == name), None)
+        ordinary = self._containers("container")
+        if not any(container.id for container in ordinary):
+            for container in self.containers:
+                if container.is_init and not container.succeeded:
+                    return container
+        default = self.annotations.get(_DEFAULT_CONTAINER)
+        return min(ordinary, key=lambda container: (container.name != default, not container.gpus))
+
+    def condition(self, kind: str) -> Json:
+        return next((found for found in self.status.get("conditions", ()) if found["type"] == kind), {})
+
+    @property
+    def disruption(self) -> tuple[str, float | None] | None:
+        """How something began to remove the pod, and when, if that is known."""
+        target = self.condition("DisruptionTarget")
+        if target.get("status") == "True":
+            return _DISRUPTIONS.get(target.get("reason", ""), "evicted"), seconds(
+                target.get("lastTransitionTime")
+            )
+        if self.status.get("reason") in ("Evicted", "Preempting"):
+            return _DISRUPTIONS.get(self.status["reason"], "evicted"), None
+        if deadline := seconds(self.metadata.get("deletionTimestamp")):
+            return "deleted", deadline - self.metadata.get("deletionGracePeriodSeconds", 0)
+        return None
+
+    def _containers(self, kind: str) -> list[Container]:
+        statuses = {status["name"]: status for status in self.status.get(f"{kind}Statuses", ())}
+        return [
+            Container(
+                spec,
+                statuses.get(spec["name"], {}),
+                kind == "initContainer" and spec.get("restartPolicy") != "Always",
+            )
+            for spec in self.spec.get(f"{kind}s", ())
+        ]

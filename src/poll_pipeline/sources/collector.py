@@ -1,0 +1,185 @@
+"""Gathers one workload's readings from a machine, tick after tick."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+from poll_pipeline.probes.descriptors import is_file
+from poll_pipeline.probes.io import parse_io
+from poll_pipeline.probes.net_dev import parse_net_dev
+from poll_pipeline.probes.stat import Stat
+from poll_pipeline.sample import Gpu, Network, Presence, Process, Readings, Role, SocketTraffic, Unreadable
+from poll_pipeline.settings import Settings
+from poll_pipeline.sources import jobs
+from poll_pipeline.sources.cursor import Cursor, Job
+from poll_pipeline.sources.detail import inspect
+from poll_pipeline.sources.errand import Errand, attempt
+from poll_pipeline.sources.file_signals import HUNG_MOUNT, FileSignals
+from poll_pipeline.sources.gpus import own_gpus
+from poll_pipeline.sources.machine import DENIED, GpuReport, Listing, Machine, ReadError, text_of
+from poll_pipeline.sources.roles import Identity, Roles
+from poll_pipeline.verdict import Signal
+
+_NOT_NEEDED = Unreadable("they were not read on this tick")
+
+
+class Collector:
+    def __init__(self, machine: Machine, cursor: Cursor, pid: int | None = None) -> None:
+        """`pid` names the main process. Without it the settings may, or the workload is all that is in scope."""
+        self.machine = machine
+        self._cursor = cursor
+        self._pid = pid
+        self._roles = Roles(machine)
+        self._files = FileSignals(machine, cursor)
+        self._pid_file: Errand[jobs.PidFile] = Errand("the pid file", HUNG_MOUNT)
+
+    def collect(self, settings: Settings, detail_due: float, patience: float) -> Readings:
+        """Read threads and sockets too if the machine's clock has reached `detail_due`.
+
+        Probes that can hang get `patience` seconds. A later tick takes the answer of one that is late.
+        """
+        proc, cursor = self.machine.proc, self._cursor
+        listing = proc.listing()
+        scope = self._roles.in_scope(listing)
+        named = bool(self._pid or settings.pid_file or settings.match)
+        job = self._find_job(listing, scope, settings, patience) if named else None
+        if job and cursor.job and (job.pid, job.start) != (cursor.job.pid, cursor.job.start):
+            cursor.log_files = cursor.log_files_read_at = None
+        main = jobs.main_process(job, scope) if job else None
+        if job and main and not main.ended and (listing.clock >= detail_due or not job.log_paths):
+            job = self._with_log_paths(job)
+        cursor.job = job
+        self._files.start(listing, settings)
+
+        members = (
+            [scope[pid] for pid in job.members if pid in scope]
+            if job
+            else []
+            if named
+            else list(scope.values())
+        )
+        identities = self._roles.identify(listing, members, settings)
+        if main and identities[main.pid].role is Role.IGNORED:
+            # It was named, so it is no bystander.
+            identities[main.pid] = Identity(Role.WORK)
+        # Any live process will do, since the counters are those of its whole network namespace.
+        net_dev = f"{next((p.pid for p in members if p.state != 'Z'), 'self')}/net/dev"
+        texts = proc.read([*(f"{process.pid}/io" for process in members if not process.ended), net_dev])
+        processes = tuple(_process(process, identities[process.pid], texts) for process in members)
+        io_denied = any(
+            p.read is None and p.role is not Role.IGNORED and texts.get(f"{p.pid}/io") == DENIED
+            for p in processes
+        )
+
+        detail, socket_problem = None, None
+        if listing.clock >= detail_due or cursor.sockets is None:
+            detail, held = inspect(proc, listing, processes, main.pid if main else None)
+            cursor.sockets, socket_problem = (None, held) if isinstance(held, Unreadable) else (held, None)
+        wanted = self.machine.shared_network or detail is not None
+        network = Network(
+            interfaces=attempt(lambda: parse_net_dev(text_of(texts, net_dev))),
+            sockets=socket_problem or (attempt(self._socket_traffic) if wanted else _NOT_NEEDED),
+            shared=self.machine.shared_network,
+        )
+
+        if not named or (main and not main.ended):
+            presence = Presence.PRESENT
+        else:
+            presence = Presence.GONE if job else Presence.NO_JOB
+        return Readings(
+            clock=listing.clock,
+            processes=processes,
+            network=network,
+            presence=presence,
+            main=job.pid if job else None,
+            main_exit=jobs.exit_of(proc, main) if main and main.ended else None,
+            launch=f"{job.pid}@{job.start}" if job else "",
+            io_denied=DENIED if io_denied else None,
+            detail=detail,
+            gpus=() if Signal.GPU in settings.signals_off else self._gpus(listing, members, job, patience),
+            logs=self._files.collect_logs(patience, settings.probe_timeout),
+            outputs=self._files.collect_outputs(patience, settings.probe_timeout),
+        )
+
+    def _find_job(
+        self, listing: Listing, scope: Mapping[int, Stat], settings: Settings, patience: float
+    ) -> Job | None:
+        job = self._cursor.job
+        main = jobs.main_process(job, scope) if job else None
+        if self._pid:
+            if job is None or (self._cursor.finished and main is None and self._pid in scope):
+                job = jobs.job_from_pid(self._pid, scope)
+        elif settings.pid_file:
+            pid_file = self._read_pid_file(settings.pid_file, listing, settings, patience)
+            if isinstance(pid_file, jobs.PidFile):
+                # The file was read after the listing, so it may name a process that is newer than that.
+                if pid_file.pid in scope or not self.machine.proc.read([f"{pid_file.pid}/stat"]):
+                    job = jobs.job_from_pid_file(job, pid_file, scope)
+            elif main is None or main.ended:
+                # A relaunch may be hidden behind the unread file, so the job cannot be called gone.
+                problem = pid_file or Unreadable("the pid file is slow to read", HUNG_MOUNT)
+                raise ReadError(problem.why, problem.mend)
+        elif main is None or main.ended:
+            identities = self._roles.identify(listing, scope.values(), settings)
+            job = jobs.job_from_match(jobs.follow(job, listing) if job else None, scope, identities)
+        return jobs.follow(job, listing) if job else None
+
+    def _read_pid_file(
+        self, path: str, listing: Listing, settings: Settings, patience: float
+    ) -> jobs.PidFile | Unreadable | None:
+        purpose = f"pid file {path}"
+        read = partial(jobs.read_pid_file, self.machine.files("pid file"), path, purpose)
+        self._pid_file.start(read, stuck_elsewhere=listing.has_stuck_probe(purpose, settings.probe_timeout))
+        return self._pid_file.collect(patience, settings.probe_timeout)
+
+    def _with_log_paths(self, job: Job) -> Job:
+        targets = self.machine.proc.descriptors([str(job.pid)], (1, 2)).get(str(job.pid))
+        if not isinstance(targets, dict) or not targets:
+            return job
+        # The link reaches a file that was deleted, and the path one that outlives the process.
+        paths = (
+            f"/proc/{job.pid}/fd/{number}" if target.endswith(" (deleted)") or "?" in target else target
+            for number, target in sorted(targets.items())
+            if is_file(target)
+        )
+        return replace(job, log_paths=tuple(dict.fromkeys(paths)))
+
+    def _socket_traffic(self) -> tuple[SocketTraffic, ...]:
+        held = self._cursor.sockets
+        if not held:
+            return ()
+        counters = self.machine.proc.socket_traffic(
+            {inode: socket.descriptor for inode, socket in held.items()}
+        )
+        return tuple(
+            SocketTraffic(inode, *traffic, held[inode].counted) for inode, traffic in counters.items()
+        )
+
+    def _gpus(
+        self, listing: Listing, members: Sequence[Stat], job: Job | None, patience: float
+    ) -> tuple[Gpu, ...] | Unreadable | None:
+        report = self.machine.gpus.report(listing, patience)
+        if not isinstance(report, GpuReport):
+            return report
+        # Nothing tells which GPUs were those of a job that was gone before it was first seen.
+        held = frozenset(report.gpus) if job and job.start is None else self._cursor.gpus
+        self._cursor.gpus = own_gpus(report, {process.pid for process in members}, listing, held)
+        return tuple(gpu for uuid, gpu in report.gpus.items() if uuid in self._cursor.gpus)
+
+
+def _process(stat: Stat, identity: Identity, texts: Mapping[str, str | Unreadable]) -> Process:
+    text = texts.get(f"{stat.pid}/io")
+    read, written = parse_io(text) if text and isinstance(text, str) else (None, None)
+    return Process(
+        stat.pid,
+        stat.starttime,
+        stat.ppid,
+        stat.state,
+        stat.num_threads,
+        stat.cpu,
+        stat.child_cpu,
+        stat.child_faults,
+        read,
+        written,
+        identity.role,
+    )

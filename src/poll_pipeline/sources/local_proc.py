@@ -1,0 +1,152 @@
+"""A /proc tree that this process can open: its own machine's, or a node's that is mounted into its pod."""
+
+import contextlib
+import os
+import platform
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from poll_pipeline.probes.uptime import parse_uptime
+from poll_pipeline.sample import Traffic, Unreadable
+from poll_pipeline.sources import socket_counters
+from poll_pipeline.sources.machine import (
+    DENIED,
+    Descriptor,
+    Listing,
+    ReadError,
+    ThreadText,
+    parse_processes,
+    text_of,
+)
+
+T = TypeVar("T")
+
+_CHUNK = 1 << 16
+_LARGEST_FILE = 64 << 20
+# These end within one read, which saves the second that would only find their end.
+_SHORT_FILES = ("/stat", "/io", "/wchan", "/syscall")
+
+
+class LocalProc:
+    """Workloads on one machine share one of these, and with it each tick's listing and socket tables."""
+
+    architecture = platform.machine()
+
+    def __init__(self, root: str = "/proc") -> None:
+        self._root = root
+        self._lock = threading.Lock()
+        self._this_tick: dict[str, Any] = {}
+
+    def begin_tick(self) -> None:
+        self._this_tick = {}
+
+    def listing(self) -> Listing:
+        return self._once("listing", self._list)
+
+    def read(self, paths: Sequence[str]) -> dict[str, str | Unreadable]:
+        texts = ((path, self._net_file(path) if "/net/" in path else self._file(path)) for path in paths)
+        return {path: text for path, text in texts if text is not None}
+
+    def command_lines(self, pids: Sequence[int]) -> dict[int, list[str]]:
+        texts = ((pid, self._file(f"{pid}/cmdline")) for pid in pids)
+        return {pid: text.rstrip("\0").split("\0") for pid, text in texts if text and isinstance(text, str)}
+
+    def threads(self, pids: Sequence[int]) -> list[ThreadText]:
+        threads = []
+        for pid in pids:
+            try:
+                tids = os.listdir(f"{self._root}/{pid}/task")
+            except OSError:
+                continue
+            for tid in tids:
+                stat, wchan = self._file(f"{pid}/task/{tid}/stat"), self._file(f"{pid}/task/{tid}/wchan")
+                if stat and isinstance(stat, str):
+                    threads.append(ThreadText(pid, int(tid), stat, wchan if isinstance(wchan, str) else None))
+        return threads
+
+    def descriptors(
+        self, directories: Sequence[str], numbers: Sequence[int] | None = None
+    ) -> dict[str, dict[int, str] | Unreadable]:
+        found: dict[str, dict[int, str] | Unreadable] = {}
+        for directory in directories:
+            base, targets = f"{self._root}/{directory}/fd", {}
+            try:
+                for number in numbers or map(int, os.listdir(base)):
+                    with contextlib.suppress(FileNotFoundError):
+                        targets[number] = os.readlink(f"{base}/{number}")
+                found[directory] = targets
+            except PermissionError:
+                found[directory] = DENIED
+            except (FileNotFoundError, ProcessLookupError):
+                pass
+        return found
+
+    def socket_traffic(self, sockets: Mapping[int, Descriptor]) -> dict[int, Traffic]:
+        own_namespace = self._network_namespace("thread-self")
+        namespaces = {
+            self._network_namespace(directory) for directory in {d.directory for d in sockets.values()}
+        }
+        if namespaces <= {own_namespace, None}:
+            # Some sandboxes have no sock_diag, and the other way may still be open.
+            with contextlib.suppress(ReadError):
+                counters = self._once("sock_diag", socket_counters.dump_own_namespace)
+                return {inode: counters[inode] for inode in sockets if inode in counters}
+        return socket_counters.borrow_and_read(self._root, sockets)
+
+    def _list(self) -> Listing:
+        try:
+            names = os.listdir(self._root)
+        except OSError as error:
+            raise ReadError(f"cannot list {self._root}: {error.strerror}") from None
+        clock = parse_uptime(text_of(self.read(["uptime"]), "uptime"))
+        texts = self.read([f"{name}/stat" for name in names if name.isdigit()])
+        return Listing(clock, time.time(), parse_processes(texts))
+
+    def _once(self, key: str, read: Callable[[], T]) -> T:
+        with self._lock:
+            this_tick = self._this_tick
+            if key not in this_tick:
+                this_tick[key] = read()
+            result: T = this_tick[key]
+            return result
+
+    def _net_file(self, path: str) -> str | Unreadable | None:
+        directory, _, name = path.partition("/net/")
+        namespace = self._network_namespace(directory)
+        shared = self._once(f"{namespace}/{name}", lambda: self._file(path)) if namespace else None
+        return shared or self._file(path)
+
+    def _network_namespace(self, directory: str) -> str | None:
+        try:
+            return os.readlink(f"{self._root}/{directory}/ns/net")
+        except OSError:
+            return None
+
+    def _file(self, path: str) -> str | Unreadable | None:
+        try:
+            descriptor = os.open(f"{self._root}/{path}", os.O_RDONLY)
+            try:
+                data = os.read(descriptor, _CHUNK)
+                if not path.endswith(_SHORT_FILES):
+                    data += _rest(descriptor, path)
+            finally:
+                os.close(descriptor)
+        except PermissionError:
+            return DENIED
+        except (FileNotFoundError, ProcessLookupError):
+            return None
+        except OSError as error:
+            # Out of descriptors or memory. To pass over it would make a live process look gone.
+            raise ReadError(f"cannot read {self._root}/{path}: {error.strerror}") from None
+        return data.decode(errors="surrogateescape")
+
+
+def _rest(descriptor: int, path: str) -> bytes:
+    data = bytearray()
+    while chunk := os.read(descriptor, _CHUNK):
+        data += chunk
+        if len(data) > _LARGEST_FILE:
+            raise ReadError(f"{path.rpartition('/')[2]} is over {_LARGEST_FILE >> 20} MiB")
+    return bytes(data)

@@ -1,0 +1,165 @@
+"""What a way of reaching a workload must offer. One collector drives them all, through the same parsers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, Protocol
+
+from poll_pipeline.probes import ProbeError
+from poll_pipeline.probes.file_stat import FileInfo
+from poll_pipeline.probes.stat import Stat, parse_stat
+from poll_pipeline.sample import TICKS_PER_SECOND, Gpu, Traffic, Unreadable
+from poll_pipeline.sources import marker
+
+DENIED = Unreadable(
+    "permission denied under /proc",
+    "run as the workload's user and group, or as root with SYS_PTRACE and DAC_READ_SEARCH",
+)
+
+
+class ReadError(Exception):
+    """Something could not be read. It costs the signal that needed it, or at worst the sample."""
+
+    def __init__(self, why: str, mend: str = "") -> None:
+        super().__init__(why)
+        self.unreadable = Unreadable(why, mend)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Every process in sight. `clock` is the time since boot, and `wall` that since 1970, on their machine."""
+
+    clock: float
+    wall: float
+    processes: dict[int, Stat]
+
+    @cached_property
+    def children(self) -> dict[int, list[int]]:
+        return self._grouped(lambda process: process.ppid)
+
+    @cached_property
+    def sessions(self) -> dict[int, list[int]]:
+        return self._grouped(lambda process: process.session)
+
+    @cached_property
+    def _probes(self) -> list[Stat]:
+        return [p for p in self.processes.values() if marker.is_probe(p.rsslim) and not p.ended]
+
+    def age(self, process: Stat) -> float:
+        return self.clock - process.starttime / TICKS_PER_SECOND
+
+    def has_stuck_probe(self, purpose: str, timeout: float) -> bool:
+        """Whether any watcher, living or not, has left such a probe running for longer than `timeout`."""
+        return any(p.rsslim == marker.rsslim(purpose) and self.age(p) > timeout for p in self._probes)
+
+    def _grouped(self, key: Callable[[Stat], int]) -> dict[int, list[int]]:
+        groups: dict[int, list[int]] = {}
+        for process in self.processes.values():
+            groups.setdefault(key(process), []).append(process.pid)
+        return groups
+
+
+def parse_processes(texts: Mapping[str, str | Unreadable]) -> dict[int, Stat]:
+    processes = {}
+    for text in texts.values():
+        # A process that exits in mid-read leaves an empty file. Anything else malformed spoils the
+        # listing, because a process that is missing from it is taken for gone.
+        if isinstance(text, str) and text:
+            process = parse_stat(text)
+            processes[process.pid] = process
+    return processes
+
+
+def text_of(texts: Mapping[str, str | Unreadable], path: str) -> str:
+    text = texts.get(path)
+    if isinstance(text, Unreadable):
+        raise ReadError(text.why, text.mend)
+    if text is None:
+        raise ProbeError(f"{path.rpartition('/')[2]} is missing from /proc")
+    return text
+
+
+class ThreadText(NamedTuple):
+    pid: int
+    tid: int
+    stat: str
+    wchan: str | None
+
+
+class Descriptor(NamedTuple):
+    """An open file: the directory under /proc through which its process is read, and its number."""
+
+    directory: str
+    number: int
+
+
+class Proc(Protocol):
+    """A /proc tree. Paths are relative to its root, and what has vanished is left out of a result."""
+
+    @property
+    def architecture(self) -> str: ...
+
+    def listing(self) -> Listing: ...
+
+    def read(self, paths: Sequence[str]) -> dict[str, str | Unreadable]: ...
+
+    def command_lines(self, pids: Sequence[int]) -> dict[int, list[str]]:
+        """Apart from `read`, because it needs a lock that a hung process may hold."""
+
+    def threads(self, pids: Sequence[int]) -> list[ThreadText]: ...
+
+    def descriptors(
+        self, directories: Sequence[str], numbers: Sequence[int] | None = None
+    ) -> dict[str, dict[int, str] | Unreadable]:
+        """The link targets of each process's open files, or of only those `numbers`."""
+
+    def socket_traffic(self, sockets: Mapping[int, Descriptor]) -> dict[int, Traffic]:
+        """The counters of these TCP sockets, by inode."""
+
+
+class Span(NamedTuple):
+    path: str
+    offset: int
+    length: int
+
+
+class Files(Protocol):
+    """The workload's files. Any call can block for ever, so it is made only from an errand."""
+
+    def find(self, globs: Sequence[str], paths: Sequence[str], purpose: str) -> list[FileInfo]:
+        """What matches `globs`, and those of the literal `paths` that exist."""
+
+    def read(self, spans: Sequence[Span], purpose: str) -> list[bytes]: ...
+
+
+@dataclass(frozen=True, slots=True)
+class GpuReport:
+    """GPUs by UUID. `pids` is None where all of them are the workload's, as in a container."""
+
+    gpus: dict[str, Gpu] = field(default_factory=dict)
+    pids: dict[str, frozenset[int]] | None = None
+
+
+class Gpus(Protocol):
+    def report(self, listing: Listing, patience: float) -> GpuReport | Unreadable | None:
+        """Wait at most `patience` seconds. None: the answer is still on its way."""
+
+
+class ContainerLog(Protocol):
+    def __call__(self, *, seconds: float | None, lines: int) -> bytes:
+        """At most the last `lines` lines of the last `seconds`, each after an RFC 3339 time and a space."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    proc: Proc
+    # Takes a name, and gives access that a hang under another name cannot block.
+    files: Callable[[str], Files]
+    gpus: Gpus
+    container_log: ContainerLog | None = None
+    # Tells from a process's cgroup file whether it is in the container. None: all in sight are.
+    in_container: Callable[[str], bool] | None = None
+    shared_network: bool = False
+    # The watcher's own process, where it is in sight.
+    own_pid: int | None = None
+    close: Callable[[], None] = lambda: None

@@ -1,0 +1,28 @@
+"""How any watcher knows any watcher's probes, even as orphans or zombies.
+
+A probe sets its soft RLIMIT_RSS, which Linux does not enforce, to a value in a reserved range. Its children
+inherit it, and /proc/PID/stat shows it to every user at no extra cost. The low bits say what the probe is
+for, so that one that is stuck is not started a second time.
+"""
+
+import zlib
+
+_FIRST_KIB = 0x10505 << 24
+_PURPOSES = 1 << 24
+
+
+def _kib(purpose: str) -> int:
+    return _FIRST_KIB + zlib.crc32(purpose.encode(errors="surrogateescape")) % _PURPOSES
+
+
+def command(purpose: str) -> str:
+    """The shell command that marks the shell that runs it."""
+    return f"ulimit -S -m {_kib(purpose)} 2>/dev/null"
+
+
+def rsslim(purpose: str) -> int:
+    return _kib(purpose) * 1024
+
+
+def is_probe(rsslim: int) -> bool:
+    return 0 <= rsslim // 1024 - _FIRST_KIB < _PURPOSES

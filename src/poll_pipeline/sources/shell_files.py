@@ -1,0 +1,79 @@
+"""The workload's files, reached through a held shell. Paths and globs only ever reach it quoted."""
+
+import re
+from collections.abc import Callable, Sequence
+from shlex import quote
+
+from poll_pipeline.probes.file_stat import STAT_FORMAT, FileInfo, parse_file_stats
+from poll_pipeline.sources.machine import ReadError, Span
+from poll_pipeline.sources.shell import Shell
+
+MOST_FILES = 5000
+_BLOCK = 4096
+_STAT = f"stat -L -c {quote(STAT_FORMAT)}"
+_FAILURE = re.compile(
+    r"^(?:stat|find|dd|xargs|\S*sh): .*(Permission denied|not found|Input/output error|not connected|[Ss]tale.*)$",
+    re.MULTILINE,
+)
+
+
+class ShellFiles:
+    def __init__(self, shell: Shell, locate: Callable[[str], str] = str) -> None:
+        """`locate` turns a path of the workload's into one that this shell can follow."""
+        self._shell = shell
+        self._locate = locate
+
+    def find(self, globs: Sequence[str], paths: Sequence[str], purpose: str) -> list[FileInfo]:
+        scripts = [_search(self._located(glob)) for glob in globs]
+        if paths:
+            scripts.append(f"{_STAT} {' '.join(quote(self._located(path)) for path in paths)}")
+        found = []
+        for output in self._shell.text(*scripts, purpose=purpose):
+            files = parse_file_stats(output)
+            if not files and (failure := _FAILURE.search(output)):
+                raise ReadError(
+                    f"its files cannot be listed: {failure[1]}", "check the path and who may read it"
+                )
+            found += files
+        if len(found) > MOST_FILES:
+            raise ReadError(f"the globs match over {MOST_FILES:,} files", "narrow them")
+        return found
+
+    def read(self, spans: Sequence[Span], purpose: str) -> list[bytes]:
+        scripts = []
+        for path, offset, length in spans:
+            # busybox's tail reads its way to an offset; dd seeks.
+            blocks = f"bs={_BLOCK} skip={offset // _BLOCK} count={length // _BLOCK + 2}"
+            scripts.append(f'f={quote(path)}; dd if="$f" {blocks} 2>/dev/null; status=$?')
+            scripts.append('[ $status = 0 ] || [ ! -e "$f" ] || echo failed')
+        outputs = self._shell.run(*scripts, purpose=purpose) if spans else []
+        if any(outputs[1::2]):
+            raise ReadError("a file cannot be read", "let the workload's user read it")
+        return [
+            data[span.offset % _BLOCK :][: span.length]
+            for span, data in zip(spans, outputs[::2], strict=True)
+        ]
+
+    def _located(self, path: str) -> str:
+        path = self._locate(path)
+        # A leading dash would be taken for an option.
+        return path if path.startswith("/") else f"./{path}"
+
+
+def _search(glob: str) -> str:
+    """The shell expands only the directories. find streams the files, so a huge directory costs no memory."""
+    before, recursive, after = glob.partition("/**")
+    directories, _, name = (before, "", after) if recursive else glob.rstrip("/").rpartition("/")
+    if recursive:
+        name = after.lstrip("/") or "*"
+        test = f"-path {quote('*/' + name)}" if "/" in name else f"-name {quote(name)}"
+        search = f'find "$d/" -mindepth 1 {test}'
+    elif re.search(r"[*?[]", name):
+        search = f'find "$d/" -mindepth 1 -maxdepth 1 -name {quote(name)}'
+    else:
+        search = f"printf '%s/%s\\n' \"$d\" {quote(name)}"
+    # With IFS empty, an unquoted variable undergoes pathname expansion and nothing else.
+    return (
+        f"IFS=; g={quote(directories or '/')}; for d in $g; do {search}; done"
+        f" | head -n {MOST_FILES + 1} | tr '\\n' '\\000' | xargs -0 -r {_STAT}"
+    )

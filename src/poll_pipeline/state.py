@@ -1,0 +1,92 @@
+"""Keeps each workload's history and cursor on disk, so that a new process takes up where the last left off."""
+
+import fcntl
+import hashlib
+import logging
+import os
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from poll_pipeline.engine import History
+from poll_pipeline.errors import ToolError
+from poll_pipeline.sources.cursor import Cursor
+from poll_pipeline.sources.source import Source
+
+_log = logging.getLogger(__name__)
+_KEEP_SECONDS = 30 * 86400
+
+
+@dataclass(frozen=True, slots=True)
+class _Stored:
+    format: Literal[1]
+    history: History
+    cursor: Cursor
+
+
+_ADAPTER = TypeAdapter(_Stored)
+
+
+def default_directory() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "poll-pipeline"
+
+
+class StateStore:
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory.expanduser()
+        try:
+            self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise self._unusable(error) from None
+
+    def lock(self, source: Source, held: ExitStack) -> None:
+        """Wait until no other process works on this workload's state, and keep it so while `held` lasts."""
+        try:
+            lock = held.enter_context(self._path(source, "lock").open("w"))
+        except OSError as error:
+            raise self._unusable(error) from None
+        fcntl.flock(lock, fcntl.LOCK_EX)
+
+    def recall(self, source: Source) -> History:
+        """Return the stored history, and set the source's cursor to match."""
+        path = self._path(source, "json")
+        try:
+            stored = _ADAPTER.validate_json(path.read_bytes())
+        except FileNotFoundError:
+            return History()
+        except (OSError, ValidationError):
+            _log.warning("the history in %s is damaged, or from a later release; starting afresh", path)
+            return History()
+        source.cursor = stored.cursor
+        return stored.history
+
+    def save(self, source: Source, history: History) -> None:
+        """On failure the last state stays whole, and the next run measures across the longer gap."""
+        path, draft = self._path(source, "json"), self._path(source, "draft")
+        try:
+            draft.write_bytes(_ADAPTER.dump_json(_Stored(1, history, source.cursor)))
+            draft.replace(path)
+        except OSError as error:
+            _log.warning("cannot save the history in %s: %s", self._directory, error.strerror)
+            with suppress(OSError):
+                draft.unlink()
+
+    def prune(self) -> None:
+        """Remove the state of workloads that nobody has looked at for a month."""
+        for path in self._directory.glob(f"workload-{'[0-9a-f]' * 32}.*"):
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > _KEEP_SECONDS:
+                    path.unlink()
+
+    def _path(self, source: Source, suffix: str) -> Path:
+        digest = hashlib.sha256(source.key.encode(errors="surrogateescape")).hexdigest()[:32]
+        return self._directory / f"workload-{digest}.{suffix}"
+
+    def _unusable(self, error: OSError) -> ToolError:
+        return ToolError(
+            f"cannot keep history in {self._directory}: {error.strerror}; give another --state-dir"
+        )

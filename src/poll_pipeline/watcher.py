@@ -1,0 +1,134 @@
+"""The loop: probe every workload side by side, judge each sample, and wait for the next tick."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, as_completed
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+from poll_pipeline.durations import describe_duration
+from poll_pipeline.engine import History, judge
+from poll_pipeline.sample import Sample, Unreadable
+from poll_pipeline.settings import Settings
+from poll_pipeline.sources.errand import in_background
+from poll_pipeline.sources.source import Source, Targets
+from poll_pipeline.verdict import Status, Verdict
+
+# On the first tick there is no earlier answer to stand on, so slow probes are given this long.
+_FIRST_PATIENCE = 3.0
+# A sample takes a few requests, each under the probe timeout.
+_TIMEOUTS_PER_SAMPLE = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Judgement:
+    # Counts the workloads in the order in which they were first seen.
+    number: int
+    source: Source
+    settings: Settings
+    sample: Sample
+    history: History
+    verdict: Verdict
+    # The workload has ended for good, and will not be sampled again.
+    last: bool
+
+
+@dataclass(slots=True)
+class _Watched:
+    number: int
+    source: Source
+    history: History
+    probe: Future[Sample | None] | None = None
+    probe_started: float | None = None
+
+
+class Watcher:
+    def __init__(
+        self,
+        targets: Targets,
+        settings: Settings,
+        *,
+        recall: Callable[[Source], History] = lambda _: History(),
+        always_detail: bool = False,
+    ) -> None:
+        """`recall` gives a new workload its stored history, and may set the source's cursor."""
+        self._targets = targets
+        self._settings = settings
+        self._recall = recall
+        self._always_detail = always_detail
+        self._numbers = itertools.count(1)
+        self._watched: list[_Watched] = []
+        # The last of each status is enough to tell the worst, however many workloads come and go.
+        self._endings: dict[Status, Verdict] = {}
+        # Set once every workload has ended.
+        self.outcome: Status | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for watched in self._watched:
+            watched.source.close()
+        self._targets.close()
+
+    def run(self) -> Iterator[Judgement]:
+        while True:
+            due = time.monotonic() + self._settings.interval
+            yield from self.tick()
+            if self.outcome is not None:
+                return
+            time.sleep(max(0.0, due - time.monotonic()))
+
+    def tick(self, *, thorough: bool = False) -> Iterator[Judgement]:
+        """Judge each workload as its sample comes in. One that is slow is left for a later tick.
+
+        A `thorough` tick has no later one, so it waits for every probe until its timeout.
+        """
+        longest = _TIMEOUTS_PER_SAMPLE * self._settings.probe_timeout
+        arrivals = sorted(self._targets.arrivals(), key=lambda source: source.key)
+        self._watched += [_Watched(next(self._numbers), source, self._recall(source)) for source in arrivals]
+        probes = {self._probe(watched, thorough=thorough): watched for watched in self._watched}
+        with suppress(TimeoutError):
+            for probe in as_completed(list(probes), longest if thorough else self._settings.interval):
+                watched = probes.pop(probe)
+                watched.probe = None
+                if (sample := probe.result()) is None:
+                    self._drop(watched)
+                else:
+                    yield self._judge(watched, sample)
+        for probe, watched in probes.items():
+            waited = time.monotonic() - (watched.probe_started or 0.0)
+            if thorough or (waited >= longest and not probe.done()):
+                problem = Unreadable(f"a probe has not returned for {describe_duration(waited)}")
+                yield self._judge(watched, watched.source.failed_sample(problem))
+        if not self._watched:
+            self.outcome = self._targets.outcome(list(self._endings.values()))
+
+    def _probe(self, watched: _Watched, *, thorough: bool) -> Future[Sample | None]:
+        if watched.probe is None:
+            settings = watched.source.settings
+            patience = max(self._settings.interval / 2, 0.0 if watched.probe_started else _FIRST_PATIENCE)
+            patience = settings.probe_timeout if thorough else min(patience, settings.probe_timeout)
+            detail_due = (
+                -math.inf if self._always_detail or thorough else watched.history.detail_due(settings)
+            )
+            watched.probe_started = time.monotonic()
+            watched.probe = in_background(partial(watched.source.sample, detail_due, patience))
+        return watched.probe
+
+    def _judge(self, watched: _Watched, sample: Sample) -> Judgement:
+        source, settings = watched.source, watched.source.settings
+        watched.history, verdict = judge(watched.history, sample, settings)
+        last = watched.probe is None and source.is_over(verdict)
+        if last:
+            self._endings[verdict.status] = verdict
+            self._drop(watched)
+        return Judgement(watched.number, source, settings, sample, watched.history, verdict, last)
+
+    def _drop(self, watched: _Watched) -> None:
+        self._watched = [other for other in self._watched if other is not watched]
+        watched.source.close()
