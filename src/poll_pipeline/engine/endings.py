@@ -8,7 +8,9 @@ from poll_pipeline.sample import Readings, Role
 from poll_pipeline.verdict import Advisory, Confidence, Exit, SignalState, Status
 
 # Linux's numbers. The watcher may run on a Mac, whose own differ.
-_SIGNAL_NAMES = {1: "HUP", 2: "INT", 4: "ILL", 6: "ABRT", 7: "BUS", 8: "FPE", 9: "KILL", 11: "SEGV", 13: "PIPE", 15: "TERM"}  # fmt: skip
+_SIGNAL_NAMES = {
+    1: "HUP", 2: "INT", 4: "ILL", 6: "ABRT", 7: "BUS", 8: "FPE", 9: "KILL", 11: "SEGV", 13: "PIPE", 15: "TERM",
+}  # fmt: skip
 _READ_THE_LOG = advice("Read the end of its log, mend the fault and replay the job.")
 _RAISE_THE_LIMIT = advice("Raise its memory limit or lower its memory use, then replay the job.")
 

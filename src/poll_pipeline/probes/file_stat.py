@@ -5,7 +5,9 @@ import stat
 from typing import NamedTuple
 
 STAT_FORMAT = "%d:%i %f %s %Y %y %n"
-_ROW = re.compile(r"([0-9]+:[0-9]+) ([0-9a-f]{1,8}) ([0-9]{1,20}) (-?[0-9]{1,15}) \S+ [0-9:]+(\.[0-9]+)?(?: [-+][0-9]{4})? (.+)")  # fmt: skip
+_ROW = re.compile(
+    r"([0-9]+:[0-9]+) ([0-9a-f]{1,8}) ([0-9]{1,20}) (-?[0-9]{1,15}) \S+ [0-9:]+(\.[0-9]+)?(?: [-+][0-9]{4})? (.+)"
+)
 
 
 class FileInfo(NamedTuple):
