@@ -7,12 +7,14 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
+from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
     AwareDatetime,
     BeforeValidator,
     Field,
+    SecretStr,
     ValidationError,
     model_validator,
 )
@@ -78,11 +80,23 @@ def _path_text(value: str) -> str:
     return value
 
 
+def _http_url(value: str) -> str:
+    try:
+        parts = urlsplit(value)
+        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        sound = False
+    if not sound or not value.isprintable() or " " in value:
+        raise ValueError("write it as http://HOST[:PORT]/PATH or https://HOST[:PORT]/PATH")
+    return value
+
+
 _Item = TypeVar("_Item")
 _List = Annotated[tuple[_Item, ...], Field(max_length=64), BeforeValidator(lambda v: _items(v, ",\n"))]
 # A regular expression may hold a comma, so only a new line separates two of them.
 _Patterns = Annotated[tuple[Pattern, ...], Field(max_length=64), BeforeValidator(lambda v: _items(v, "\n"))]
 _PathText = Annotated[str, Field(max_length=1024), AfterValidator(_path_text)]
+_Url = Annotated[str, AfterValidator(_http_url)]
 _Window = Annotated[Duration, Field(ge=1)]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -132,6 +146,17 @@ class Settings(BaseSettings):
     ephemeral_image: str | None = None
 
     state_dir: Path | None = None
+
+    # Long enough for an alert to fire on a pod that crashed and was deleted at once.
+    retain: Annotated[Duration, Field(ge=0, le=7 * 86400)] = 600.0
+    # An agent that misses three renewals is lost.
+    lease_interval: Annotated[Duration, Field(ge=1, le=3600)] = 60.0
+    # The URL of a chat service's webhook is itself a credential.
+    webhook_url: _Url | None = Field(default=None, repr=False)
+    webhook_secret: SecretStr | None = None
+    dcgm_url: _Url | None = None
+    proc_root: Path = Path("/proc")
+    pod_logs: Path = Path("/var/log/pods")
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
