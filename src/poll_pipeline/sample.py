@@ -182,6 +182,31 @@ class Gpu:
     power_limit: float | None = None
 
 
+class Memory(NamedTuple):
+    """A cgroup's bytes. The working set leaves out all page cache. `limit` is None where there is none."""
+
+    working_set: int
+    limit: int | None
+
+
+class RunQueueWait(NamedTuple):
+    """The seconds that a process's main thread has spent waiting for a core."""
+
+    pid: int
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    """What only the advisories read. `throttled` is the cgroup's total, in seconds."""
+
+    memory: Memory | Unreadable | None = None
+    throttled: float | Unreadable | None = None
+    # Of the busiest processes, where it can be read.
+    run_queue: tuple[RunQueueWait, ...] = ()
+    rdma: Traffic | Unreadable | None = None
+
+
 class Presence(StrEnum):
     """Whether the main process is in the listing."""
 
@@ -208,6 +233,7 @@ class Readings:
     outputs: Outputs | Unreadable | None = None
     gpus: tuple[Gpu, ...] | Unreadable | None = None
     detail: Detail | None = None
+    resources: Resources | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -173,10 +173,15 @@ class Gang:
 
 @dataclass(frozen=True, slots=True)
 class Advisory:
-    """A warning that never changes the status."""
+    """A warning that never changes the status.
+
+    `value` is the seconds left for `oom-risk`, the GPU-hours lost for `gpu-idle`, the seconds spun for
+    `collective-spin`, and the share of its time that was lost for `cpu-starved`.
+    """
 
     name: str
     summary: str
+    value: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from poll_pipeline.engine.advisories import Advisors
 from poll_pipeline.engine.clues import Clues, Moment
 from poll_pipeline.engine.ledger import Ledger
 from poll_pipeline.engine.signals.cpu import CpuTrack
@@ -37,6 +38,7 @@ class History:
     io: IoTrack = field(default_factory=IoTrack)
     ledger: Ledger = field(default_factory=Ledger)
     clues: Clues = field(default_factory=Clues)
+    advisors: Advisors = field(default_factory=Advisors)
     phase: str | None = None
 
     # The latest successful sample, and the span since the one before.
@@ -119,6 +121,7 @@ class History:
             launch=readings.launch,
             ledger=ledger,
             clues=self.clues.observe(readings, now, first=before is None),
+            advisors=self.advisors.observe(tick, {track.signal: track for track in observed.tracks}),
             phase=phase,
             now=now,
             elapsed=tick.elapsed,

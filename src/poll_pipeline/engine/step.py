@@ -11,7 +11,7 @@ from poll_pipeline.engine.history import History
 from poll_pipeline.engine.scene import Scene
 from poll_pipeline.sample import Detail, Presence, Readings, Sample, Unreadable
 from poll_pipeline.settings import Settings
-from poll_pipeline.verdict import STALLS, Confidence, Status, Verdict
+from poll_pipeline.verdict import ENDINGS, STALLS, Confidence, Status, Verdict
 
 _NOT_READ = Detail(sockets=Unreadable("they were not read on this tick"))
 
@@ -22,6 +22,8 @@ def judge(history: History, sample: Sample, settings: Settings) -> tuple[History
     quiet = progress_age = None
     if isinstance(readings, Readings) and lifecycle.exit is None:
         history, finding = _judge_readings(history.observe(readings, settings), sample, readings, settings)
+        if finding.status not in ENDINGS:
+            finding = replace(finding, advisories=finding.advisories + history.advisors.raised)
         evidence = gather_evidence(history, readings, finding)
         quiet = round(liveness.quiet_seconds(history, readings.clock), 2)
         if history.last_progress is not None:

@@ -17,6 +17,7 @@ from poll_pipeline.sources.errand import Errand, attempt
 from poll_pipeline.sources.file_signals import HUNG_MOUNT, FileSignals
 from poll_pipeline.sources.gpus import own_gpus
 from poll_pipeline.sources.machine import DENIED, GpuReport, Listing, Machine, ReadError, text_of
+from poll_pipeline.sources.resources import ResourceFiles
 from poll_pipeline.sources.roles import Identity, Roles
 from poll_pipeline.verdict import Signal
 
@@ -30,6 +31,7 @@ class Collector:
         self._cursor = cursor
         self._pid = pid
         self._roles = Roles(machine)
+        self._resources = ResourceFiles(machine.proc)
         self._files = FileSignals(machine, cursor)
         self._pid_file: Errand[jobs.PidFile] = Errand("the pid file", HUNG_MOUNT)
 
@@ -64,7 +66,9 @@ class Collector:
             identities[main.pid] = Identity(Role.WORK)
         # Any live process will do, since the counters are those of its whole network namespace.
         net_dev = f"{next((p.pid for p in members if p.state != 'Z'), 'self')}/net/dev"
-        texts = proc.read([*(f"{process.pid}/io" for process in members if not process.ended), net_dev])
+        workers = [process for process in members if identities[process.pid].role is not Role.IGNORED]
+        resources = self._resources.wanted(workers, with_rdma=bool(cursor.gpus))
+        texts = proc.read([*(f"{p.pid}/io" for p in members if not p.ended), net_dev, *resources])
         processes = tuple(_process(process, identities[process.pid], texts) for process in members)
         io_denied = any(
             p.read is None and p.role is not Role.IGNORED and texts.get(f"{p.pid}/io") == DENIED
@@ -96,6 +100,7 @@ class Collector:
             launch=f"{job.pid}@{job.start}" if job else "",
             io_denied=DENIED if io_denied else None,
             detail=detail,
+            resources=self._resources.parse(texts),
             gpus=() if Signal.GPU in settings.signals_off else self._gpus(listing, members, job, patience),
             logs=self._files.collect_logs(patience, settings.probe_timeout),
             outputs=self._files.collect_outputs(patience, settings.probe_timeout),

@@ -1,6 +1,7 @@
 """A /proc tree that this process can open: its own machine's, or a node's that is mounted into its pod."""
 
 import contextlib
+import glob
 import os
 import platform
 import threading
@@ -46,6 +47,7 @@ class LocalProc:
         return self._once("listing", self._list)
 
     def read(self, paths: Sequence[str]) -> dict[str, str | Unreadable]:
+        paths = [match for path in paths for match in self._matches(path)]
         texts = ((path, self._net_file(path) if "/net/" in path else self._file(path)) for path in paths)
         return {path: text for path, text in texts if text is not None}
 
@@ -95,6 +97,9 @@ class LocalProc:
                 return {inode: counters[inode] for inode in sockets if inode in counters}
         return socket_counters.borrow_and_read(self._root, sockets)
 
+    def _matches(self, path: str) -> list[str]:
+        return glob.glob(path, root_dir=self._root) if "*" in path else [path]
+
     def _list(self) -> Listing:
         try:
             names = os.listdir(self._root)
@@ -138,6 +143,9 @@ class LocalProc:
         except (FileNotFoundError, ProcessLookupError):
             return None
         except OSError as error:
+            if "/root/" in path:
+                # A cgroup that was just removed, or a device that is down, must not cost the sample.
+                return Unreadable(f"cannot read {path.rpartition('/')[2]}: {error.strerror}")
             # Out of descriptors or memory. To pass over it would make a live process look gone.
             raise ReadError(f"cannot read {self._root}/{path}: {error.strerror}") from None
         return data.decode(errors="surrogateescape")

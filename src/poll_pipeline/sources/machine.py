@@ -101,7 +101,8 @@ class Proc(Protocol):
 
     def listing(self) -> Listing: ...
 
-    def read(self, paths: Sequence[str]) -> dict[str, str | Unreadable]: ...
+    def read(self, paths: Sequence[str]) -> dict[str, str | Unreadable]:
+        """A path with a `*` in it stands for all that match."""
 
     def command_lines(self, pids: Sequence[int]) -> dict[int, list[str]]:
         """Apart from `read`, because it needs a lock that a hung process may hold."""
