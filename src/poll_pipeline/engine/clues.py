@@ -1,9 +1,12 @@
 """How long sockets, threads and zombies have been as they are. Clues name a stall; they never prove one."""
 
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from poll_pipeline.sample import Readings, Role, Unreadable, Wait
+from poll_pipeline.sample import Readings, Role, Thread, Unreadable, Wait
+
+_MAIN_WAITS_KEPT = 5
 
 
 class Moment(NamedTuple):
@@ -30,6 +33,13 @@ class Clues:
     unswitched: dict[int, tuple[int, float]] = field(default_factory=dict)
     # None for a process that was a zombie before the watching began.
     zombie_since: dict[int, float | None] = field(default_factory=dict)
+    # For each main thread, its latest waits with their times, newest first.
+    main_waits: dict[int, tuple[tuple[float, Thread], ...]] = field(default_factory=dict)
+
+    def usual_wait(self, pid: int, since: float) -> Thread | None:
+        """A polling loop is now and then caught awake, and that must not rename its stall."""
+        seen = Counter(thread for clock, thread in self.main_waits.get(pid, ()) if clock >= since)
+        return seen.most_common(1)[0][0] if seen else None
 
     def observe(self, readings: Readings, now: Moment, *, first: bool) -> "Clues":
         zombie_since = {
@@ -46,14 +56,19 @@ class Clues:
             seen = SocketMemory(socket.state, socket.rx_queue, socket.tx_queue, now)
             before = self.sockets.get(socket.inode, seen)
             sockets[socket.inode] = before if before[:3] == seen[:3] else seen
-        in_filesystem_since, unswitched = {}, {}
+        in_filesystem_since, unswitched, main_waits = {}, {}, {}
         for thread in detail.threads:
             if thread.wait is Wait.FILESYSTEM:
                 in_filesystem_since[thread.tid] = self.in_filesystem_since.get(thread.tid, now.clock)
+            if thread.tid == thread.pid:
+                waits = self.main_waits.get(thread.pid, ())
+                if thread.wait not in (Wait.RUNNING, Wait.UNKNOWN):
+                    waits = ((now.clock, thread._replace(switches=None)), *waits)
+                main_waits[thread.pid] = waits[:_MAIN_WAITS_KEPT]
             if thread.switches is not None:
                 switches, since = self.unswitched.get(thread.tid, (None, now.clock))
                 unswitched[thread.tid] = (
                     thread.switches,
                     since if switches == thread.switches else now.clock,
                 )
-        return Clues(now.clock, sockets, in_filesystem_since, unswitched, zombie_since)
+        return Clues(now.clock, sockets, in_filesystem_since, unswitched, zombie_since, main_waits)

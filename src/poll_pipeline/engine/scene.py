@@ -40,7 +40,9 @@ class Scene:
 
     @cached_property
     def main_threads(self) -> dict[int, Thread]:
-        return {thread.pid: thread for thread in self.threads if thread.tid == thread.pid}
+        since = max(self.history.last_progress or 0.0, self.now.clock - self.window / 2)
+        mains = (thread for thread in self.threads if thread.tid == thread.pid)
+        return {thread.pid: self.history.clues.usual_wait(thread.pid, since) or thread for thread in mains}
 
     def main_wait(self, pid: int) -> Wait:
         return self.main_threads[pid].wait if pid in self.main_threads else Wait.UNKNOWN

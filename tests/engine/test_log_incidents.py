@@ -1,0 +1,45 @@
+"""The incidents that turn on how logs are read, through the real readers and then the engine."""
+
+import os
+import time
+from datetime import UTC, datetime
+
+import pytest
+
+from poll_pipeline.settings import Settings
+from poll_pipeline.sources.logs import read_container_log, read_log_files
+from poll_pipeline.sources.machine import Listing
+from poll_pipeline.sources.shell import LocalChannel, Shell
+from poll_pipeline.sources.shell_files import ShellFiles
+from tests.engine.story import Story
+
+
+@pytest.mark.parametrize("incident", ["#405"])
+def test_a_fresh_worker_log_outweighs_an_old_main_log(incident, tmp_path):
+    now = time.time()
+    for name, age in (("main.log", 949), ("worker-3.log", 30)):
+        (tmp_path / name).write_text(f"{name} step 1\n")
+        os.utime(tmp_path / name, (now - age, now - age))
+    story, shell = Story(), Shell(LocalChannel)
+    files = ShellFiles(shell)
+    try:
+        found = files.find([f"{tmp_path}/*.log"], [], "test")
+        read = read_log_files(files, found, {}, None, Listing(story.clock, now, {}), Settings(), "test")
+    finally:
+        shell.close()
+
+    verdict = story.look(read.logs)
+
+    assert (verdict.status, round(verdict.evidence.logs.age_seconds)) == ("running", 30)
+
+
+@pytest.mark.parametrize("incident", ["#704"])
+def test_a_log_is_aged_by_its_own_pods_clock(incident):
+    story = Story()
+    pod_time = story.wall_offset + story.clock - 14 * 3600
+    line = f"{datetime.fromtimestamp(pod_time - 30, UTC):%Y-%m-%dT%H:%M:%S}.000000000Z step 1\n".encode()
+    read = read_container_log(lambda **_: line, None, Listing(story.clock, pod_time, {}), Settings())
+
+    verdict = story.look(read.logs)
+
+    assert (verdict.status, verdict.evidence.logs.age_seconds) == ("running", 30)
