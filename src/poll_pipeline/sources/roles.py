@@ -9,7 +9,7 @@ from poll_pipeline.patterns import compiled
 from poll_pipeline.probes.stat import Stat
 from poll_pipeline.sample import Role
 from poll_pipeline.settings import Settings
-from poll_pipeline.sources import marker
+from poll_pipeline.sources import marker, shell
 from poll_pipeline.sources.machine import Listing, Machine
 
 # runc shows for a moment whenever something execs into a container.
@@ -34,7 +34,8 @@ class Identity(NamedTuple):
 
 
 def identify(process: Stat, arguments: Sequence[str], settings: Settings) -> Identity:
-    if marker.is_probe(process.rsslim) or process.kernel_thread:
+    # Until its first command has run, a probe's shell bears no mark, but does bear the cost of the exec.
+    if marker.is_probe(process.rsslim) or tuple(arguments) == shell.COMMAND or process.kernel_thread:
         return Identity(Role.IGNORED)
     names = _names(process.comm, arguments)
     if any(
