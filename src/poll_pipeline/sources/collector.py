@@ -17,6 +17,7 @@ from poll_pipeline.sources.errand import Errand, attempt
 from poll_pipeline.sources.file_signals import HUNG_MOUNT, FileSignals
 from poll_pipeline.sources.gpus import own_gpus
 from poll_pipeline.sources.machine import DENIED, GpuReport, Listing, Machine, ReadError, text_of
+from poll_pipeline.sources.nested_pids import job_from_nested_pid_file
 from poll_pipeline.sources.resources import ResourceFiles
 from poll_pipeline.sources.roles import Identity, Roles
 from poll_pipeline.verdict import Signal
@@ -116,7 +117,9 @@ class Collector:
                 job = jobs.job_from_pid(self._pid, scope)
         elif settings.pid_file:
             pid_file = self._read_pid_file(settings.pid_file, listing, settings, patience)
-            if isinstance(pid_file, jobs.PidFile):
+            if isinstance(pid_file, jobs.PidFile) and self.machine.nested_pids:
+                job = job_from_nested_pid_file(self.machine.proc, job, pid_file, listing)
+            elif isinstance(pid_file, jobs.PidFile):
                 # The file was read after the listing, so it may name a process that is newer than that.
                 if pid_file.pid in scope or not self.machine.proc.read([f"{pid_file.pid}/stat"]):
                     job = jobs.job_from_pid_file(job, pid_file, scope)
