@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from poll_pipeline.cli import check, demo, doctor, replay, simulate, watch
+from poll_pipeline.cli import check, demo, doctor, replay, run, simulate, watch
 from poll_pipeline.errors import ToolError, UsageError
 from poll_pipeline.text import printable
 
@@ -27,6 +27,7 @@ app.command()(check.check)
 app.command()(doctor.doctor)
 app.command()(replay.replay)
 app.command()(demo.demo)
+app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(simulate.simulate)
 
 

@@ -22,6 +22,12 @@ StallAfter = Annotated[
     str | None,
     Option(metavar="DURATION", help="The window: how long without progress makes a stall. [default: 15m]"),
 ]
+Interval = Annotated[str | None, Option(metavar="DURATION", help="The time between ticks. [default: 15s]")]
+LogGlobs = Annotated[list[str] | None, Option("--log", metavar="GLOB", help="Log files. Repeatable.")]
+OutputGlobs = Annotated[
+    list[str] | None,
+    Option("--output-glob", metavar="GLOB", help="Files that progress modifies. Repeatable."),
+]
 Config = Annotated[Path | None, Option(metavar="FILE", help="A YAML file of settings.")]
 Namespace = Annotated[str | None, Option("--namespace", "-n", metavar="NAME", help="The pods' namespace.")]
 AllNamespaces = Annotated[bool, Option("--all-namespaces", "-A", help="Select pods in every namespace.")]
@@ -67,17 +73,10 @@ class SettingOptions:
     match: Annotated[
         str | None, Option(metavar="REGEX", help="Judge only the job whose command matches.")
     ] = None
-    log_globs: Annotated[list[str] | None, Option("--log", metavar="GLOB", help="Log files. Repeatable.")] = (
-        None
-    )
-    output_globs: Annotated[
-        list[str] | None,
-        Option("--output-glob", metavar="GLOB", help="Files that progress modifies. Repeatable."),
-    ] = None
+    log_globs: LogGlobs = None
+    output_globs: OutputGlobs = None
     stall_after: StallAfter = None
-    interval: Annotated[
-        str | None, Option(metavar="DURATION", help="The time between ticks. [default: 15s]")
-    ] = None
+    interval: Interval = None
     ephemeral_image: Annotated[
         str | None,
         Option(

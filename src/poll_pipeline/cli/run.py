@@ -1,0 +1,93 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from poll_pipeline.cli.options import Config, Interval, LogGlobs, OutputGlobs, SettingOptions, StallAfter
+from poll_pipeline.errors import UsageError
+from poll_pipeline.text import printable
+
+# Whatever follows the command's name is the command's own, even without `--`.
+CONTEXT = {"allow_interspersed_args": False}
+
+
+def run(
+    command: Annotated[list[str] | None, Argument(metavar="-- COMMAND...", show_default=False)] = None,
+    recover: Annotated[
+        bool, Option("--recover", help="Stop and replay a job whose transfer wedges.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what --recover would do.")] = False,
+    ladder: Annotated[
+        Path | None, Option(metavar="FILE", help="A YAML ladder, in place of the Hugging Face one.")
+    ] = None,
+    low_confidence_after: Annotated[
+        str | None, Option(metavar="DURATION", help="Also act on a wedge of low confidence that is this old.")
+    ] = None,
+    grace: Annotated[str, Option(metavar="DURATION", help="The time from SIGTERM to SIGKILL.")] = "30s",
+    decisions: Annotated[
+        Path | None, Option(metavar="FILE", help="Append decisions here, and not to standard error.")
+    ] = None,
+    evidence_dir: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep the verdict and samples of each wedge acted on.")
+    ] = None,
+    termination_log: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE", help="For the verdict on giving up. [default: /dev/termination-log, in a pod]"
+        ),
+    ] = None,
+    log_globs: LogGlobs = None,
+    output_globs: OutputGlobs = None,
+    stall_after: StallAfter = None,
+    interval: Interval = None,
+    config: Config = None,
+) -> None:
+    """Start and supervise a command. Its input, output, signals and exit code pass through."""
+    if not command or not command[0]:
+        raise UsageError("give the command to run, as in: poll-pipeline run -- python train.py")
+    if sys.platform != "linux":
+        raise UsageError("run reads processes from /proc, which only Linux has")
+    if not recover and (dry_run or ladder or low_confidence_after or evidence_dir):
+        raise UsageError("--dry-run, --ladder, --low-confidence-after and --evidence-dir need --recover")
+
+    from poll_pipeline.recovery.ladder import read_ladder
+    from poll_pipeline.supervisor.options import Options
+    from poll_pipeline.supervisor.signals import end_like
+    from poll_pipeline.supervisor.supervise import CannotStartError, Supervisor
+
+    settings = SettingOptions(
+        log_globs=log_globs,
+        output_globs=output_globs,
+        stall_after=stall_after,
+        interval=interval,
+        config=config,
+    ).settings()
+    if settings.pid_file or settings.match:
+        raise UsageError("the command is the main process, so the settings pid_file and match cannot name it")
+    options = Options(
+        recover=recover,
+        dry_run=dry_run,
+        ladder=read_ladder(ladder) if ladder else None,
+        low_confidence_after=(
+            None if low_confidence_after is None else _seconds("--low-confidence-after", low_confidence_after)
+        ),
+        grace=_seconds("--grace", grace),
+        decisions=decisions,
+        evidence_dir=evidence_dir,
+        termination_log=termination_log,
+    )
+    try:
+        end_like(Supervisor(command, settings, options).run())
+    except CannotStartError as error:
+        print(f"poll-pipeline: {printable(str(error))}", file=sys.stderr)
+        raise Exit(error.code) from None
+
+
+def _seconds(flag: str, text: str) -> float:
+    from poll_pipeline.durations import parse_duration
+
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None

@@ -1,0 +1,91 @@
+"""The remedy ladder: the environments with which a wedged job is replayed, one after another."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from poll_pipeline.errors import UsageError
+from poll_pipeline.userfiles import explain, read_mapping
+from poll_pipeline.verdict import Verdict
+
+
+def _variable(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise ValueError("a variable's name holds only letters, digits and underscores")
+    return name
+
+
+def _value(value: object) -> str:
+    # YAML reads yes, on and true as one value, and the job may care which was written.
+    if not isinstance(value, str):
+        raise ValueError("put the value in quotes")
+    if re.search("[\0\ud800-\udfff]", value):
+        raise ValueError("the value holds a character that an environment cannot")
+    return value
+
+
+class Rung(BaseModel):
+    """`env` is added to that of the rungs before. Without any, the rung is a plain replay."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    env: dict[Annotated[str, AfterValidator(_variable)], Annotated[str, BeforeValidator(_value)]]
+
+    def is_satisfied_by(self, environment: Mapping[str, str]) -> bool:
+        return bool(self.env) and self.env.items() <= environment.items()
+
+
+class Ladder(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")] = "custom"
+    rungs: Annotated[list[Rung], Field(min_length=1, max_length=32)]
+
+
+HUGGINGFACE = Ladder(
+    name="huggingface-transfer",
+    rungs=[Rung(env={"HF_HUB_DISABLE_XET": "1"}), Rung(env={"HF_HUB_ENABLE_HF_TRANSFER": "0"})],
+)
+
+
+class Replay(NamedTuple):
+    """`ladder` and `rung` are None for the plain replay that comes before the built-in ladder."""
+
+    ladder: str | None
+    rung: int | None
+    env: Mapping[str, str]
+    skipped: tuple[int, ...] = ()
+
+
+class Climb(NamedTuple):
+    """How far a job has got. With no ladder of the user's, the built-in one is climbed."""
+
+    own_ladder: Ladder | None = None
+    rung: int = 0
+    replayed_plainly: bool = False
+
+    def next_replay(self, wedge: Verdict, environment: Mapping[str, str]) -> Replay | None:
+        """None when the rungs have run out."""
+        ladder = self.own_ladder or HUGGINGFACE
+        points_there = wedge.remedy is not None and wedge.remedy.ladder == ladder.name
+        # Any other wedge is first replayed as it is. If that fails it climbs all the same: the evidence
+        # misses a Hugging Face upload, and the variables mean nothing to other software.
+        if not (self.own_ladder or points_there or self.replayed_plainly):
+            return Replay(None, None, {})
+        for number, rung in enumerate(ladder.rungs[self.rung :], start=self.rung + 1):
+            if not rung.is_satisfied_by(environment):
+                return Replay(ladder.name, number, rung.env, tuple(range(self.rung + 1, number)))
+        return None
+
+    def after(self, replay: Replay) -> "Climb":
+        return self._replace(rung=replay.rung) if replay.rung else self._replace(replayed_plainly=True)
+
+
+def read_ladder(path: Path) -> Ladder:
+    try:
+        return Ladder.model_validate(read_mapping(path))
+    except ValidationError as error:
+        raise UsageError(f"{path}: {explain(error)}") from None

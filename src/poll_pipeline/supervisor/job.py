@@ -1,0 +1,138 @@
+"""The job as its parent sees it: started, signalled, reaped and stopped. It knows nothing of verdicts."""
+
+import os
+import queue
+import signal
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from poll_pipeline.probes.stat import Stat
+from poll_pipeline.sample import Unreadable
+from poll_pipeline.sources.errand import attempt
+from poll_pipeline.supervisor.output import open_relays
+from poll_pipeline.supervisor.signals import ENDING, Signals
+from poll_pipeline.supervisor.tree import Tree, reap, send, stat_of
+from poll_pipeline.supervisor.watching import Launch
+from poll_pipeline.verdict import Exit
+
+_POLL_SECONDS = 0.1
+# A killed process may take many seconds to give back its memory and its GPUs.
+_KILL_PATIENCE = 60.0
+
+
+def inherited_environment() -> dict[str, str]:
+    """As we were given it. Python adds LC_CTYPE to its own under the C locale."""
+    environment = dict(os.environ)
+    with suppress(OSError):
+        if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
+            environment.pop("LC_CTYPE", None)
+    return environment
+
+
+class Job:
+    launch: Launch
+
+    def __init__(self, command: Sequence[str], complain: Callable[[str], None]) -> None:
+        self._command = command
+        self._input_offset: int | None = None
+        if sys.__stdin__:
+            with suppress(OSError):
+                self._input_offset = os.lseek(0, 0, os.SEEK_CUR)
+        # Signals by number. None only wakes the main thread.
+        self._events: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        self._signals = Signals(self._events.put)
+        self.streams = open_relays(complain)
+        self.relays = set(self.streams.values())
+        self.tree = Tree()
+        # The signals that asked us to end, in order.
+        self.asked_to_end: list[int] = []
+        # Counts the times that we were continued after a stop.
+        self.resumptions = 0
+
+    def start(self, environment: Mapping[str, str]) -> None:
+        """Every descriptor but the two of output is inherited as it is, as MPI launchers need."""
+        if self._input_offset is not None:
+            with suppress(OSError):
+                os.lseek(0, self._input_offset, os.SEEK_SET)
+        pid = os.posix_spawnp(
+            self._command[0],
+            list(self._command),
+            environment,
+            file_actions=[(os.POSIX_SPAWN_DUP2, relay.job_end, fd) for fd, relay in self.streams.items()],
+            setsigmask=self._signals.original_mask,
+            # Python ignores these two, and the job would inherit that.
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),
+        )
+        stat = attempt(lambda: stat_of(pid))
+        self.launch = Launch(pid, stat.starttime if isinstance(stat, Stat) else None)
+
+    def wake(self) -> None:
+        self._events.put(None)
+
+    def attend(self, timeout: float | None = None) -> None:
+        """Wait for something to happen, then pass on every signal and reap every child that is due."""
+        with suppress(queue.Empty):
+            event = self._events.get(timeout=timeout)
+            while True:
+                if event is not None and event != signal.SIGCHLD:
+                    self._pass_on(event)
+                event = self._events.get_nowait()
+        reap(self._note_exit)
+
+    def is_gone(self) -> bool:
+        """Proven gone: False if the processes cannot be listed."""
+        return self.launch.exit is not None and attempt(self.tree.members) == []
+
+    def members(self) -> list[Stat]:
+        members = attempt(self.tree.members)
+        return [] if isinstance(members, Unreadable) else members
+
+    def stop(self, grace: float) -> bool:
+        """End every process of the job, and return whether they are proven gone."""
+        # A stopped process acts on SIGTERM only once it is continued.
+        send(self.members(), signal.SIGTERM, signal.SIGCONT)
+        kill_at = time.monotonic() + grace
+        while not self.is_gone():
+            if time.monotonic() > kill_at + _KILL_PATIENCE:
+                return False
+            if time.monotonic() >= kill_at:
+                send(self.members(), signal.SIGKILL)
+            self.attend(_POLL_SECONDS)
+        return True
+
+    def close(self, grace: float) -> None:
+        """Hand over the last output. A slow reader is waited for, but only for `grace` once we must end."""
+        for relay in self.relays:
+            relay.finish()
+            relay.carried.add_done_callback(lambda _: self.wake())
+        deadline, asked = time.monotonic() + grace, len(self.asked_to_end)
+        while not all(relay.carried.done() for relay in self.relays):
+            if len(self.asked_to_end) > asked or (asked and time.monotonic() > deadline):
+                break
+            self.attend(_POLL_SECONDS)
+        self._signals.close()
+
+    def _note_exit(self, pid: int, ending: Exit) -> None:
+        if pid == self.launch.pid and self.launch.exit is None:
+            self.launch.exit = ending
+
+    def _pass_on(self, number: int) -> None:
+        to_group = self._signals.went_to_group(number)
+        if number in ENDING and signal.getsignal(number) is not signal.SIG_IGN:
+            self.asked_to_end.append(number)
+        elif number == signal.SIGCONT:
+            self.resumptions += 1
+        elif number == signal.SIGWINCH:
+            for relay in self.relays:
+                relay.resize()
+            # The job may have asked for the new size before its own terminal had it.
+            to_group = False
+        # Nobody else reaps our children, so their PIDs cannot have been reused.
+        heirs = [p.pid for p in self.members() if p.ppid == os.getpid()] if self.launch.exit else None
+        for pid in [self.launch.pid] if heirs is None else heirs:
+            with suppress(OSError):
+                if not (to_group and os.getpgid(pid) == os.getpgrp()):
+                    os.kill(pid, number)

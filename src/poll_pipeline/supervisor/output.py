@@ -1,0 +1,140 @@
+"""Carries the job's output to ours, byte for byte, and keeps the latest of it for the log signal."""
+
+import errno
+import math
+import os
+import select
+import sys
+import termios
+import threading
+import time
+import tty
+from collections.abc import Callable
+from contextlib import suppress
+
+from poll_pipeline.probes.log_text import digest_lines, split_lines
+from poll_pipeline.sample import Logs
+from poll_pipeline.settings import Settings
+from poll_pipeline.sources.errand import in_background
+
+_CHUNK = 64 << 10
+# A tick takes the end of a flood. That is enough to tell new lines from repeats.
+_MOST_KEPT = 256 << 10
+# The most that a pipe can be made to hold without privilege.
+_LARGEST_PIPE = 1 << 20
+# A write that takes longer than this has a reader that holds the job up.
+_SLOW_WRITE_SECONDS = 0.5
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        try:
+            data = data[os.write(descriptor, data) :]
+        except BlockingIOError:
+            # Whoever shares the descriptor may have made it non-blocking.
+            select.select([], [descriptor], [])
+
+
+class Relay:
+    """One stream. It takes no more than our reader does, so a slow reader slows the job as it always would."""
+
+    def __init__(self, destination: int, complain: Callable[[str], None]) -> None:
+        self._destination = destination
+        self._complain = complain
+        self._terminal = os.isatty(destination)
+        self._source, self.job_end = _open_terminal() if self._terminal else os.pipe()
+        self.resize()
+        self._ending, self._end = os.pipe()
+        self._lock = threading.Lock()
+        self._kept, self._size, self._kept_at = bytearray(), 0, 0.0
+        self._writing_since, self._held_up_at = math.inf, -math.inf
+        self._losing = False
+        self.in_mid_line = False
+        self.carried = in_background(self._carry)
+
+    def resize(self) -> None:
+        if self._terminal:
+            with suppress(termios.error, OSError):
+                termios.tcsetwinsize(self.job_end, termios.tcgetwinsize(self._destination))
+
+    def finish(self) -> None:
+        """Carry what has been written so far, and then stop, though a leftover process may write on."""
+        os.close(self._end)
+
+    def held_up_within(self, seconds: float) -> bool:
+        now = time.monotonic()
+        return now - self._writing_since > _SLOW_WRITE_SECONDS or now - self._held_up_at <= seconds
+
+    def take_logs(self, settings: Settings) -> Logs:
+        with self._lock:
+            data, size, age = bytes(self._kept), self._size, time.monotonic() - self._kept_at
+            # A buffered writer ends its lumps in mid-line, and each fragment would look like a new line.
+            whole, newline, fragment = data.rpartition(b"\n")
+            held_back = bool(size and newline and b"\r" not in fragment)
+            self._kept, self._size = bytearray(fragment if held_back else b""), 0
+        lines = split_lines(whole if held_back else data)
+        digested = digest_lines(lines[1:] or lines if size > _MOST_KEPT else lines, settings)
+        return Logs(digested.digests, size, round(age, 2) if digested.digests else None, phase=digested.phase)
+
+    def _carry(self) -> None:
+        waiting = select.poll()
+        for descriptor in (self._source, self._ending):
+            waiting.register(descriptor, select.POLLIN)
+        left = _LARGEST_PIPE
+        try:
+            while left > 0 and self._source in (ready := dict(waiting.poll())):
+                data = os.read(self._source, _CHUNK)
+                self._keep(data)
+                if not data or not self._pass_on(data):
+                    return
+                if self._ending in ready:
+                    left -= len(data)
+        finally:
+            # If our reader has gone, this is how the job learns of it: by SIGPIPE, as it would without us.
+            os.close(self._source)
+
+    def _keep(self, data: bytes) -> None:
+        with self._lock:
+            self._kept += data
+            del self._kept[:-_MOST_KEPT]
+            self._size += len(data)
+            self._kept_at = time.monotonic()
+
+    def _pass_on(self, data: bytes) -> bool:
+        """False if the reader has gone."""
+        self._writing_since = time.monotonic()
+        self.in_mid_line = not data.endswith(b"\n")
+        try:
+            write_all(self._destination, data)
+        except OSError as error:
+            if isinstance(error, ConnectionError) or (self._terminal and error.errno == errno.EIO):
+                return False
+            # A pipe cannot say "disk full", and to close it would kill the job.
+            if not self._losing:
+                self._losing = True
+                self._complain(f"Some of the job's output could not be written: {error.strerror}.")
+        finally:
+            if self.held_up_within(-math.inf):
+                self._held_up_at = time.monotonic()
+            self._writing_since = math.inf
+        return True
+
+
+def _open_terminal() -> tuple[int, int]:
+    try:
+        ours, theirs = os.openpty()
+    except OSError:
+        return os.pipe()
+    # The real terminal translates line ends, and that must happen only once.
+    tty.setraw(theirs)
+    return ours, theirs
+
+
+def open_relays(complain: Callable[[str], None]) -> dict[int, Relay]:
+    """By descriptor. Streams that lead to one place share a relay, which keeps their order."""
+    relays: dict[int, Relay] = {}
+    for number, stream in ((1, sys.__stdout__), (2, sys.__stderr__)):
+        if stream is not None:
+            shared = 1 in relays and os.path.sameopenfile(1, number)
+            relays[number] = relays[1] if shared else Relay(number, complain)
+    return relays

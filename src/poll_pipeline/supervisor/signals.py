@@ -1,0 +1,103 @@
+"""Takes this process's signals, and tells those that the job has had already from those to pass on.
+
+The job stays in our process group, so that the terminal, job control and a SIGKILL to the group treat it
+as they would without us. Ctrl-C, or a scheduler that signals a whole group or cgroup, then reaches us both,
+and nothing in a signal says so. A witness does: an idle child that nobody has a reason to signal alone.
+"""
+
+import os
+import resource
+import select
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from poll_pipeline.verdict import Exit
+
+ENDING = frozenset({signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP})
+# Those that cannot be caught, that stop us together with the job, or that report a fault of our own.
+_LEFT_ALONE = (
+    "KILL",
+    "STOP",
+    "TSTP",
+    "TTIN",
+    "TTOU",
+    "SEGV",
+    "BUS",
+    "FPE",
+    "ILL",
+    "TRAP",
+    "SYS",
+    "PIPE",
+    "XFSZ",
+)
+_TAKEN = signal.valid_signals() - {signal.Signals[f"SIG{name}"] for name in _LEFT_ALONE}
+
+# It inherits the blocked signals. Its pause lets a sender that walks a cgroup get as far as the witness.
+_WITNESS = """
+import os, signal, time
+while asked := os.read(0, 1):
+    if asked[0] not in signal.sigpending():
+        time.sleep(0.05)
+    had = asked[0] in signal.sigpending() and signal.sigwait(asked)
+    os.write(1, b"y" if had else b"n")
+"""
+_WITNESS_PATIENCE = 5.0
+
+
+class Signals:
+    """Make it before any thread, since each must inherit the blocked signals."""
+
+    def __init__(self, deliver: Callable[[int], None]) -> None:
+        # Left ignored by our parent, it would make the kernel discard the job's exit code.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        # A blocked signal is queued even for PID 1, which otherwise gets only those that it handles.
+        self.original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _TAKEN)
+        self._witness: subprocess.Popen[bytes] | None = None
+        with suppress(OSError):
+            self._witness = subprocess.Popen(
+                [os.path.realpath(sys.executable), "-I", "-S", "-c", _WITNESS],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                bufsize=0,
+            )
+        threading.Thread(target=_take, args=(deliver,), daemon=True).start()
+
+    def went_to_group(self, number: int) -> bool:
+        """Ask once for each signal taken. In doubt the answer is no: better twice than never."""
+        witness = self._witness
+        if witness and witness.stdin and witness.stdout:
+            with suppress(OSError):
+                witness.stdin.write(bytes([number]))
+                if select.select([witness.stdout], [], [], _WITNESS_PATIENCE)[0]:
+                    return witness.stdout.read(1) == b"y"
+        self.close()
+        return False
+
+    def close(self) -> None:
+        witness, self._witness = self._witness, None
+        if witness:
+            witness.kill()
+            witness.wait()
+
+
+def _take(deliver: Callable[[int], None]) -> NoReturn:
+    while True:
+        deliver(signal.sigwait(_TAKEN))
+
+
+def end_like(ending: Exit) -> NoReturn:
+    """Die of the job's signal, as a shell's loop needs to see on Ctrl-C. PID 1 cannot, and gives the code."""
+    if ending.signal:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with suppress(OSError, ValueError):
+            signal.signal(ending.signal, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [ending.signal])
+        signal.raise_signal(ending.signal)
+    # Python's own shutdown would wait for a thread that is blocked on standard error.
+    os._exit(ending.code)

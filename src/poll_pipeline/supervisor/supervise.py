@@ -1,0 +1,191 @@
+"""The decisions of `run`: when the job is over, when to replay it, and when to give up."""
+
+import signal
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from poll_pipeline.engine.finding import advice
+from poll_pipeline.errors import UsageError
+from poll_pipeline.recovery.decisions import Reason
+from poll_pipeline.recovery.ladder import Climb, Replay
+from poll_pipeline.settings import Settings
+from poll_pipeline.sources.errand import attempt, in_background
+from poll_pipeline.supervisor.job import Job, inherited_environment
+from poll_pipeline.supervisor.journal import Journal, save_evidence, write_termination_message
+from poll_pipeline.supervisor.options import Options
+from poll_pipeline.supervisor.watching import Watch
+from poll_pipeline.verdict import ENDINGS, STALLS, Exit, Status, Verdict
+
+# For a file of our own, which may lie on a hung mount, and for a reader of our decisions.
+_WRITE_PATIENCE = 5.0
+
+
+class CannotStartError(Exception):
+    """`code` is the one that a shell gives."""
+
+    def __init__(self, program: str, error: OSError) -> None:
+        super().__init__(f"cannot run {program}: {error.strerror}")
+        self.code = 127 if isinstance(error, FileNotFoundError) else 126
+
+
+class Supervisor:
+    def __init__(self, command: Sequence[str], settings: Settings, options: Options) -> None:
+        self._program, self._settings, self._options = command[0], settings, options
+        self._environment = inherited_environment()
+        self._climb = Climb(options.ladder)
+        self._attempt = 0
+        self._said: set[tuple[object, ...]] = set()
+        self._journal = Journal(options.decisions)
+        self._job = job = Job(command, partial(self._note, "output-lost"))
+        self._journal.start(lambda: 2 in job.streams and job.streams[2].in_mid_line)
+
+    def run(self) -> Exit:
+        """Return how this process should end."""
+        try:
+            while (ending := self._run_once()) is None:
+                pass
+            self._job.close(self._options.grace)
+            return ending
+        finally:
+            self._journal.flush(_WRITE_PATIENCE)
+
+    def _run_once(self) -> Exit | None:
+        """None: replay it."""
+        self._attempt += 1
+        try:
+            self._job.start(self._environment)
+        except OSError as error:
+            raise CannotStartError(self._program, error) from None
+        outcome = self._follow()
+        if isinstance(outcome, Verdict):
+            return self._recover(outcome)
+        if self._attempt > 1 and outcome.code == 0 and not self._job.asked_to_end:
+            self._note(Reason.RECOVERED, "The replay finished.")
+        return outcome
+
+    def _follow(self) -> Exit | Verdict:
+        """Until the job is over, or has a wedge that is to be acted on."""
+        job = self._job
+        start_watch = partial(Watch, job.launch, job.tree, job.relays, self._settings, job.wake)
+        watch, resumptions = start_watch(), job.resumptions
+        try:
+            while True:
+                # Once the main process has gone and we are asked to end, its heirs get their time to do so.
+                had_exited = job.launch.exit is not None
+                job.attend()
+                if job.resumptions != resumptions:
+                    # Time spent suspended would count as time without progress.
+                    watch.close()
+                    watch, resumptions = start_watch(), job.resumptions
+                if ending := job.launch.exit:
+                    if (job.asked_to_end and not had_exited) or self._survivors_are_done(watch):
+                        return ending
+                try:
+                    if (wedge := self._consider(watch)) and job.resumptions == resumptions:
+                        return wedge
+                except Exception as error:
+                    self._note_fault(type(error).__name__)
+        finally:
+            watch.close()
+
+    def _survivors_are_done(self, watch: Watch) -> bool:
+        """A launcher's exit yields to processes that work on: in a container, ours would kill them."""
+        members, verdict = attempt(self._job.tree.members), watch.verdict
+        if not isinstance(members, list) or not members:
+            return True
+        if verdict and verdict.status in ENDINGS:
+            self._note("left-running", "The job has ended, and its idle processes are not waited for.")
+            return True
+        if verdict and verdict.reason == "dead-vetoed":
+            self._note_once("awaiting-survivors", "The main process has exited, and others are left.")
+        return False
+
+    def _consider(self, watch: Watch) -> Verdict | None:
+        if watch.fault:
+            self._note_fault(watch.fault)
+        verdict = watch.verdict
+        if verdict and verdict.reason == "probe-failed":
+            self._note_once("probe-failed", verdict.summary)
+        if verdict is None or verdict.status not in STALLS:
+            return None
+        refusal = self._options.refusal(verdict)
+        if refusal is None and signal.SIGTERM in self._job.asked_to_end:
+            refusal = Reason.CANCELLED, "It is left alone, since it has been asked to end."
+        elif refusal is None and self._options.dry_run:
+            replay = self._climb.next_replay(verdict, self._environment)
+            sequel = f"replayed {_describe(replay)}" if replay else "given up, since no rung is left"
+            refusal = "would-stop", f"Without --dry-run it would be stopped and {sequel}."
+        if refusal:
+            self._note_once(*refusal, verdict)
+            return None
+        return verdict if self._save_and_confirm(verdict, watch) else None
+
+    def _save_and_confirm(self, wedge: Verdict, watch: Watch) -> bool:
+        job, exit_before = self._job, self._job.launch.exit
+        self._note("wedged", wedge.summary, verdict=wedge.to_dict())
+        if directory := self._options.evidence_dir:
+            save = partial(save_evidence, directory, wedge, watch.samples.copy(), self._settings)
+            self._write(save, Reason.EVIDENCE_NOT_SAVED, "The evidence")
+        self._journal.flush(_WRITE_PATIENCE)
+        # That may have taken seconds.
+        job.attend(0)
+        still_wedged = watch.verdict is not None and watch.verdict.status is Status.TRANSFER_WEDGED
+        if still_wedged and job.launch.exit == exit_before and signal.SIGTERM not in job.asked_to_end:
+            return True
+        self._note(Reason.CANCELLED, "The job moved, ended or was asked to end while the evidence was saved.")
+        job.wake()
+        return False
+
+    def _recover(self, wedge: Verdict) -> Exit | None:
+        job, asked = self._job, len(self._job.asked_to_end)
+        self._note("stopping", "Every process of the job gets SIGTERM, and SIGKILL after the grace period.")
+        if not job.stop(self._options.grace):
+            message = "The job could not be proven gone, so it is not replayed. Replace the pod."
+            return self._give_up(wedge, "not-stopped", message, pids=[p.pid for p in job.members()])
+        job.attend(0)
+        if len(job.asked_to_end) > asked:
+            self._note(Reason.CANCELLED, "The job is not replayed, since a signal asked for the end.")
+            return Exit(128 + job.asked_to_end[-1], job.asked_to_end[-1])
+        replay = self._climb.next_replay(wedge, self._environment)
+        if replay is None:
+            message = "No rung is left to try. A person must move the files by another route."
+            return self._give_up(wedge, "ladder-exhausted", message)
+        self._climb = self._climb.after(replay)
+        self._environment |= replay.env
+        job.asked_to_end.clear()
+        message = f"No process of the job is left. It is replayed {_describe(replay)}."
+        self._note("replaying", message, ladder=replay.ladder, rung=replay.rung, skipped=replay.skipped)
+        return None
+
+    def _give_up(self, wedge: Verdict, reason: str, message: str, **more: Any) -> Exit:
+        self._note(reason, message, **more)
+        final = replace(wedge, restarts=self._attempt - 1, remedy=advice(message))
+        write = partial(write_termination_message, self._options.termination_log, final)
+        self._write(write, "message-not-written", "The termination message")
+        return Exit(wedge.status.exit_code)
+
+    def _write(self, write: Callable[[], None], reason: str, subject: str) -> None:
+        try:
+            in_background(write).result(_WRITE_PATIENCE)
+        except (OSError, UsageError) as error:
+            why = getattr(error, "strerror", None) or str(error) or "its filesystem does not answer"
+            self._note(reason, f"{subject} could not be written: {why}.")
+
+    def _note_fault(self, kind: str) -> None:
+        self._note_once("watchdog-fault", f"Watching failed ({kind}). The job goes on untouched.")
+
+    def _note_once(self, reason: str, message: str, stall: Verdict | None = None) -> None:
+        key = (self._attempt, reason, stall and stall.since)
+        if key not in self._said:
+            self._said.add(key)
+            self._note(reason, message, **({"verdict": stall.to_dict()} if stall else {}))
+
+    def _note(self, reason: str, message: str, **more: Any) -> None:
+        self._journal.note(self._attempt, reason, message, **more)
+
+
+def _describe(replay: Replay) -> str:
+    """Names only: a value may be a token."""
+    return f"with rung {replay.rung}, which sets {', '.join(replay.env)}" if replay.env else "as it is"

@@ -1,0 +1,79 @@
+"""The job's processes: everything that descends from this one, which adopts their orphans."""
+
+import ctypes
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import psutil
+
+from poll_pipeline.probes.stat import Stat
+from poll_pipeline.sources import marker
+from poll_pipeline.sources.local_proc import LocalProc
+from poll_pipeline.sources.machine import Listing, ReadError, parse_processes
+from poll_pipeline.verdict import Exit
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Tree:
+    """Make it before the job starts. What descends from this process by then is not the job's."""
+
+    def __init__(self) -> None:
+        arguments = map(ctypes.c_ulong, (1, 0, 0, 0))
+        self._adopts = ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *arguments) == 0 or os.getpid() == 1
+        self._strangers: set[tuple[int, int]] = set()
+        with suppress(ReadError):
+            self._strangers = {(process.pid, process.starttime) for process in self.members()}
+
+    def members(self) -> list[Stat]:
+        """Zombies included, which makes an empty list a proof.
+
+        A process can fork and exit faster than /proc is listed. But each descends from a child of ours,
+        and that child stays in the listing until `reap` is called.
+        """
+        listing = self._listing()
+        members, pending = [], list(listing.children.get(os.getpid(), ()))
+        while pending:
+            process = listing.processes[pending.pop()]
+            if (
+                not marker.is_probe(process.rsslim)
+                and (process.pid, process.starttime) not in self._strangers
+            ):
+                members.append(process)
+                pending += listing.children.get(process.pid, ())
+        return members
+
+    def _listing(self) -> Listing:
+        if not self._adopts:
+            raise ReadError("this kernel does not let a process adopt orphans")
+        with suppress(OSError):
+            if os.readlink("/proc/self") == str(os.getpid()):
+                return LocalProc().listing()
+        raise ReadError("/proc does not show this PID namespace")
+
+
+def stat_of(pid: int) -> Stat | None:
+    return parse_processes(LocalProc().read([f"{pid}/stat"])).get(pid)
+
+
+def send(processes: Iterable[Stat], *signals: int) -> None:
+    """Signal each process, unless its PID has since passed to another."""
+    for process in processes:
+        with suppress(psutil.Error, ReadError):
+            # psutil holds on to the identity that it sees here, and checks it again with each signal.
+            handle, now = psutil.Process(process.pid), stat_of(process.pid)
+            if now and now.starttime == process.starttime:
+                for number in signals:
+                    handle.send_signal(number)
+
+
+def reap(note: Callable[[int, Exit], None]) -> None:
+    """Each exit is noted before its process leaves /proc, so that none is seen gone with no known exit."""
+    with suppress(ChildProcessError):
+        while child := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            status = child.si_status
+            note(child.si_pid, Exit(status) if child.si_code == os.CLD_EXITED else Exit(128 + status, status))
+            # The watcher's thread may have reaped a probe of its own in the meantime.
+            with suppress(ChildProcessError):
+                os.waitpid(child.si_pid, os.WNOHANG)
