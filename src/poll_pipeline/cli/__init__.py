@@ -28,6 +28,8 @@ app.command()(doctor.doctor)
 app.command()(replay.replay)
 app.command()(demo.demo)
 app.command(context_settings=run.CONTEXT)(run.run)
+app.command()(serve.serve)
+app.command()(status.status)
 app.command()(simulate.simulate)
 
 

@@ -1,0 +1,1 @@
+"""`serve`: watches pods for as long as it lives, and tells everyone who listens."""

@@ -1,0 +1,108 @@
+"""All that the agent does with the verdicts on one workload."""
+
+import logging
+import math
+import time
+from collections.abc import Collection
+
+from poll_pipeline.agent.changes import headline, resume_stall, voucher
+from poll_pipeline.agent.herald import Herald, Receivers
+from poll_pipeline.agent.shield import ShieldedSource
+from poll_pipeline.pod import seconds
+from poll_pipeline.sample import Readings, Unreadable
+from poll_pipeline.sinks.roster import Roster, Row, owner_of
+from poll_pipeline.state import StateStore
+from poll_pipeline.verdict import ENDINGS, STALLS, Status, Verdict
+from poll_pipeline.watcher import Judgement
+
+_log = logging.getLogger(__name__)
+
+
+class Case:
+    def __init__(
+        self, source: ShieldedSource, roster: Roster, receivers: Receivers, store: StateStore | None
+    ) -> None:
+        self.source = source
+        self.verdict: Verdict | None = None
+        # When the workload ended for good, in seconds since 1970.
+        self.ended = math.inf
+        self._roster = roster
+        self._receivers = receivers
+        self._store = store
+        self._herald = Herald(receivers, source, store)
+        before = self._herald.predecessor
+        # What the pod's annotation claimed when this agent first saw it, while that may still hold.
+        self._claimed_stall = before if before and before.status in STALLS else None
+        self._death: str | None = None
+
+    def take(self, judged: Judgement, vouched: Collection[str]) -> None:
+        """`vouched`: the vouchers of the stalls that the agent's predecessor stood by."""
+        # After a failed sample nothing new is known, and a hung probe may still be moving the cursor.
+        if self._store and not isinstance(judged.sample.readings, Unreadable):
+            self._store.save(self.source, judged.history)
+        # A first sample has no rates. It must not take back what was said on better evidence.
+        first_look = (
+            isinstance(judged.sample.readings, Readings)
+            and judged.history.elapsed is None
+            and judged.verdict.status not in ENDINGS
+        )
+        if first_look and self._claimed_stall:
+            return
+        verdict = self._upheld(judged, vouched)
+        if judged.last:
+            self.ended = self._end_of(verdict)
+        self._show(verdict, judged.number)
+        self._herald.warn_of_annotations(verdict)
+        if first_look and self._herald.has_spoken:
+            return
+        # A pod that ended long before any agent saw it is no news.
+        if self._herald.has_spoken or self.ended > time.time() - judged.settings.retain:
+            self._herald.announce(verdict)
+        self._herald.publish(verdict)
+
+    def voucher(self, vouched: Collection[str]) -> str | None:
+        """For the stall that stands, if one does."""
+        if self._claimed_stall and (claim := voucher(self._claimed_stall)) in vouched:
+            return claim
+        return voucher(self.verdict) if self.verdict and self.verdict.status in STALLS else None
+
+    def is_running(self) -> bool:
+        """By the kubelet's latest word, which may be newer than the verdict."""
+        pod = self.source.pod
+        container = pod.container(self.source.settings.container) if pod else None
+        return container is not None and container.running
+
+    def close(self) -> None:
+        self._herald.forget()
+        if self.verdict:
+            self._roster.remove(self.verdict)
+
+    def _upheld(self, judged: Judgement, vouched: Collection[str]) -> Verdict:
+        stall = self._claimed_stall
+        if stall is None or isinstance(judged.sample.readings, Unreadable):
+            return judged.verdict
+        upheld = resume_stall(stall, judged.verdict, judged.history) if voucher(stall) in vouched else None
+        if upheld is None:
+            self._claimed_stall = None
+        return upheld or judged.verdict
+
+    def _show(self, verdict: Verdict, order: int) -> None:
+        pod, news = self.source.pod, headline(verdict)
+        owner = owner_of(pod) if pod else f"Pod/{verdict.workload.pod}"
+        self._roster.put(Row(verdict, owner, self.ended, order))
+        if verdict.status is Status.DEAD and news != self._death:
+            self._death = news
+            death = Row(verdict, owner, self._end_of(verdict))
+            self._roster.add_death(death, counted=not self._herald.has_told(verdict))
+        if self.verdict is None or news != headline(self.verdict):
+            facts = {"workload": verdict.workload.name, "status": verdict.status, "reason": verdict.reason}
+            _log.info("verdict", extra=facts)
+        self.verdict = verdict
+        self._receivers.print(verdict)
+
+    def _end_of(self, verdict: Verdict) -> float:
+        """By the kubelet's word where there is one, so that a restart of the agent revives no old death."""
+        pod, seen = self.source.pod, verdict.time.timestamp()
+        container = pod.container(verdict.workload.container) if pod else None
+        termination = container.termination if container else None
+        return min(seen, seconds((termination or {}).get("finishedAt")) or seen)

@@ -1,0 +1,89 @@
+"""What an agent is asked to do, and who it is."""
+
+import hashlib
+import logging
+import os
+import re
+import socket
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from poll_pipeline.errors import UsageError
+from poll_pipeline.settings import ENV_PREFIX, Settings, load_settings, validated
+from poll_pipeline.userfiles import read_mapping
+
+_log = logging.getLogger(__name__)
+_WILDCARDS = ("0.0.0.0", "::")
+
+
+def _variable(name: str) -> Any:
+    return field(default_factory=lambda: os.environ.get(name) or None)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    mode: str
+    listen: str
+    selector: str
+    namespace: str | None = None
+    all_namespaces: bool = False
+    kubeconfig: Path | None = None
+    context: str | None = None
+
+    # From the downward API.
+    node: str | None = _variable("NODE_NAME")
+    own_pod: str | None = _variable("POD_NAME")
+    own_namespace: str | None = _variable("POD_NAMESPACE")
+    own_ip: str | None = _variable("POD_IP")
+
+    @property
+    def holder(self) -> str:
+        return self.own_pod or socket.gethostname()
+
+    def scope(self, default: str) -> str | None:
+        """The namespace to watch, or None for all."""
+        if self.all_namespaces or (self.mode == "node" and not self.namespace):
+            return None
+        return self.namespace or default
+
+    def lease(self, scope: str | None) -> str:
+        """Named for the pods that it covers, so that an agent's successor takes over the same Lease."""
+        place = (self.node or "") if self.mode == "node" else "exec"
+        readable = re.sub("[^a-z0-9]+", "-", place.lower())[:63]
+        return f"poll-pipeline-{readable}-{digest(self.mode, place, scope, self.selector)[:8]}"
+
+    def address(self, host: str, port: int) -> str | None:
+        """Where others reach an agent that listens on this host and port."""
+        reachable = self.own_ip if host in _WILDCARDS else host
+        if reachable is None:
+            return None
+        return f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
+
+
+def digest(*parts: str | None) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:20]
+
+
+def forgiving_settings(config: Path | None, **flags: Any) -> Settings:
+    """As `load_settings`, but a bad setting gets a warning and its default, and the good ones hold."""
+    try:
+        return load_settings(config, **flags)
+    except UsageError as error:
+        _log.warning("%s; going on with defaults for what is wrong", error)
+    wanted: dict[str, Any] = {}
+    with suppress(UsageError):
+        wanted |= read_mapping(config) if config else {}
+    # Taken out of the environment, where Settings would find the bad one again.
+    for variable in [name for name in os.environ if name.startswith(ENV_PREFIX)]:
+        if value := os.environ.pop(variable):
+            wanted[variable.removeprefix(ENV_PREFIX).lower()] = value
+    wanted |= {name: value for name, value in flags.items() if value is not None}
+    sound: dict[str, Any] = {}
+    for key, value in wanted.items():
+        if (name := key.replace("-", "_")) in Settings.model_fields:
+            with suppress(UsageError):
+                validated(sound | {name: value})
+                sound[name] = value
+    return validated(sound)

@@ -1,0 +1,156 @@
+"""Verdicts as agents publish them on pods, and how far a reader may believe them.
+
+Tenants can edit annotations. Whoever acts on one must first confirm it at the Lease's address.
+"""
+
+import json
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import partial
+
+from pydantic import TypeAdapter, ValidationError
+
+from poll_pipeline.engine.evidence import no_evidence
+from poll_pipeline.engine.finding import advice
+from poll_pipeline.errors import ToolError, UsageError
+from poll_pipeline.kube.client import ApiError, Kube
+from poll_pipeline.kube.feed import PodFeed
+from poll_pipeline.kube.leases import Lease, LeaseName, read_lease
+from poll_pipeline.pod import Pod
+from poll_pipeline.settings import ANNOTATION_PREFIX
+from poll_pipeline.verdict import (
+    ENDINGS,
+    WORST_FIRST,
+    Confidence,
+    Status,
+    Verdict,
+    Workload,
+    verdict_adapter,
+)
+
+VERDICT_ANNOTATION = f"{ANNOTATION_PREFIX}verdict"
+WATCH_LABEL = f"{ANNOTATION_PREFIX}watch"
+_LEASE_READERS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Publication:
+    verdict: Verdict
+    agent: LeaseName
+
+    def to_json(self) -> str:
+        """The verdict's JSON, with one more field that names the agent's Lease."""
+        agent = {"namespace": self.agent.namespace, "lease": self.agent.lease}
+        return json.dumps(self.verdict.to_dict() | {"agent": agent}, separators=(",", ":"))
+
+
+@dataclass(frozen=True, slots=True)
+class _Signed:
+    agent: LeaseName
+
+
+_SIGNED = TypeAdapter(_Signed)
+
+
+def read_publication(pod: Pod) -> Publication | None:
+    """None if the annotation is missing or malformed, or was copied from another pod."""
+    text = pod.annotations.get(VERDICT_ANNOTATION, "")
+    try:
+        verdict, agent = verdict_adapter().validate_json(text), _SIGNED.validate_json(text).agent
+    except ValidationError:
+        return None
+    claimed = verdict.workload
+    if (claimed.namespace, claimed.pod, claimed.uid) != (pod.namespace, pod.name, pod.uid):
+        return None
+    if any(
+        moment and moment.tzinfo is None for moment in (verdict.time, verdict.since, verdict.last_progress)
+    ):
+        return None
+    return Publication(verdict, agent)
+
+
+def standing_verdict(
+    pod: Pod, publication: Publication | None, lease: Lease | ApiError | None, now: float
+) -> Verdict:
+    """What holds for the pod now. `lease` is the outcome of reading the one that the publication names."""
+    if publication is None:
+        mend = "See that an agent covers this pod. A sidecar answers only over HTTP."
+        return _unknown(pod, "no-verdict", "No agent has published a readable verdict on it.", mend, now, now)
+    verdict, agent = publication.verdict, publication.agent
+    # The end of a finished pod stays true after its node, and the agent there, have gone.
+    if pod.finished and verdict.status in ENDINGS:
+        return verdict
+    if isinstance(lease, ApiError):
+        reason, since = "agent-unconfirmed", now
+        summary = f"Its agent's Lease cannot be read: {lease}."
+        mend = f"Ask for the verb get on leases in the namespace {agent.namespace}."
+    elif lease is None or lease.expires < now:
+        reason, since = "agent-lost", lease.expires if lease else now
+        summary = f"Its agent has stopped renewing the Lease {agent.namespace}/{agent.lease}."
+        mend = "See why the agent is down. The job itself may be well."
+    else:
+        return verdict
+    doubted = _unknown(pod, reason, f"{summary} The last verdict was {verdict.status}.", mend, since, now)
+    return replace(doubted, workload=verdict.workload, restarts=verdict.restarts, last_exit=verdict.last_exit)
+
+
+def is_watched(pod: Pod) -> bool:
+    return VERDICT_ANNOTATION in pod.annotations or pod.labels.get(WATCH_LABEL) == "true"
+
+
+def read_fleet(kube: Kube, namespace: str | None, selector: str | None) -> list[Verdict]:
+    """The standing verdict on each watched pod, worst first."""
+    feed = PodFeed(kube, namespace, labels=selector)
+    feed.refresh()
+    if feed.error:
+        refused = 400 <= feed.error.status < 429
+        raise (UsageError if refused else ToolError)(f"cannot list the pods: {feed.error}")
+    found = [
+        (record.pod, read_publication(record.pod)) for record in feed.records() if is_watched(record.pod)
+    ]
+    names = list({publication.agent for _, publication in found if publication})
+    now = time.time()
+    with ThreadPoolExecutor(_LEASE_READERS) as readers:
+        leases = dict(zip(names, readers.map(partial(_try_lease, kube), names), strict=True))
+    return worst_first(
+        standing_verdict(pod, publication, leases[publication.agent] if publication else None, now)
+        for pod, publication in found
+    )
+
+
+def worst_first(verdicts: Iterable[Verdict]) -> list[Verdict]:
+    def urgency(verdict: Verdict) -> tuple[int, bool, bool, str]:
+        doubtful = verdict.confidence is Confidence.LOW
+        return WORST_FIRST.index(verdict.status), not verdict.suspect, doubtful, verdict.workload.name
+
+    return sorted(verdicts, key=urgency)
+
+
+def _try_lease(kube: Kube, name: LeaseName) -> Lease | ApiError | None:
+    try:
+        return read_lease(kube, name)
+    except ApiError as error:
+        return error
+
+
+def _unknown(pod: Pod, reason: str, summary: str, mend: str, since: float, now: float) -> Verdict:
+    return Verdict(
+        time=datetime.fromtimestamp(round(now, 3), UTC),
+        workload=Workload(pod.namespace, pod.name, uid=pod.uid, node=pod.spec.get("nodeName")),
+        status=Status.UNKNOWN,
+        reason=reason,
+        confidence=Confidence.LOW,
+        summary=summary,
+        since=datetime.fromtimestamp(round(since, 3), UTC),
+        last_progress=None,
+        quiet_seconds=None,
+        phase=None,
+        suspect=None,
+        restarts=0,
+        last_exit=None,
+        evidence=no_evidence(),
+        remedy=advice(mend),
+    )
