@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test test-quick lint
+.PHONY: help demo test test-quick lint schema
 
 help:
 	@echo "make demo        watch real processes work, wedge and crash"
@@ -28,6 +28,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+
+schema: $(VENV)/.runtime
+	$(BIN)/python -c 'import json, poll_pipeline.verdict as v; print(json.dumps(v.verdict_schema(), indent=2))' \
+		>src/poll_pipeline/verdict.schema.json
 
 # Debian's Python comes without ensurepip. A pip from outside can then put one in.
 $(BIN)/pip:

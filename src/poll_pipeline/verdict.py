@@ -233,3 +233,13 @@ def verdict_adapter() -> TypeAdapter[Verdict]:
 def worst(verdicts: Iterable[Verdict]) -> Status:
     """The status that stands for several workloads. With none, nothing is known."""
     return min((verdict.status for verdict in verdicts), key=WORST_FIRST.index, default=Status.UNKNOWN)
+
+
+def verdict_schema() -> dict[str, Any]:
+    """The JSON Schema that is shipped as verdict.schema.json."""
+    schema = verdict_adapter().json_schema(mode="serialization")
+    # Fields with a default are optional to pydantic, but a verdict always carries them.
+    for definition in (schema, *schema["$defs"].values()):
+        if "properties" in definition:
+            definition["required"] = list(definition["properties"])
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
