@@ -57,13 +57,14 @@ class Agent:
         return self._ready and self.healthy()
 
     def run(self, stop: threading.Event) -> None:
-        while not stop.is_set():
+        while True:
             due = time.monotonic() + self._settings.interval
             try:
                 self.tick()
             except Exception:
                 _log.exception("a tick failed")
-            stop.wait(max(0.0, due - time.monotonic()))
+            if stop.wait(max(0.0, due - time.monotonic())):
+                return
 
     def tick(self) -> None:
         started, feed = time.monotonic(), self._targets.feed

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from poll_pipeline.cli import check, demo, doctor, replay, run, simulate, watch
+from poll_pipeline.cli import check, demo, doctor, replay, run, serve, simulate, status, watch
 from poll_pipeline.errors import ToolError, UsageError
 from poll_pipeline.text import printable
 

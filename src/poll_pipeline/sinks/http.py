@@ -77,7 +77,7 @@ class HttpServer(socketserver.ThreadingTCPServer):
         self.shutdown()
         self.server_close()
 
-    def handle_error(self, *_: object) -> None:  # type: ignore[override]
+    def handle_error(self, *_: object) -> None:
         # A client that hangs up is no fault of ours.
         if not isinstance(sys.exception(), OSError):
             _log.exception("an HTTP request failed")
