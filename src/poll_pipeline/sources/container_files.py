@@ -85,7 +85,7 @@ class ContainerFiles:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
 
-    def ask(self, kind: str, verb: str, arguments: object) -> Any:
+    def ask(self, kind: str, verb: str, arguments: Any) -> Any:
         request = marshal.dumps((f"{self._owner} {kind}", self._process(), verb, arguments))
         try:
             with self._server.connect() as connection, connection.makefile("rb") as stream:

@@ -110,7 +110,8 @@ class ContainerProc:
         for path in paths:
             if path.startswith("self/net/"):
                 own = path.replace("self", str(self._first_process().pid), 1)
-                texts |= {path: text for text in self._proc.read([own]).values()}
+                if (text := self._proc.read([own]).get(own)) is not None:
+                    texts[path] = text
         return texts
 
     def command_lines(self, pids: Sequence[int]) -> dict[int, list[str]]:

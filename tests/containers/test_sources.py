@@ -1,0 +1,165 @@
+"""Real processes, behind a stand-in /proc whose only made-up files put them in containers."""
+
+import os
+import socket
+import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from poll_pipeline.sample import Gpu, Unreadable
+from poll_pipeline.settings import Settings
+from poll_pipeline.sources.containers import ContainerProc, Containers
+from poll_pipeline.sources.dcgm import Dcgm
+from poll_pipeline.sources.jobs import PidFile
+from poll_pipeline.sources.machine import Descriptor, GpuReport
+from poll_pipeline.sources.nested_pids import job_from_nested_pid_file
+from poll_pipeline.sources.node import ContainerGpus
+from poll_pipeline.sources.sidecar import SidecarTargets
+from poll_pipeline.sources.socket_counters import borrow_and_read
+from poll_pipeline.verdict import Status
+from poll_pipeline.watcher import Watcher
+
+TRAINER, OTHER = "a" * 64, "b" * 64
+
+
+class Node:
+    def __init__(self, root):
+        self.root = root
+        self.processes = []
+        for name in ("uptime", "self", "thread-self"):
+            (root / name).symlink_to(f"/proc/{name}")
+
+    def start(self, container, inner_pid=1):
+        process = subprocess.Popen(
+            ["cat", "-"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.STDOUT
+        )
+        self.processes.append(process)
+        directory = self.root / str(process.pid)
+        directory.mkdir()
+        (directory / "cgroup").write_text(f"0::/../{container}\n")
+        (directory / "status").write_text(f"NSpid:\t{process.pid}\t{inner_pid}\n")
+        (directory / "mountinfo").touch()
+        for entry in Path(f"/proc/{process.pid}").iterdir():
+            if not (directory / entry.name).exists():
+                (directory / entry.name).symlink_to(entry)
+        return process.pid
+
+    def view(self, container):
+        containers = Containers(str(self.root))
+        return containers, ContainerProc(containers, [container], Unreadable("absent"))
+
+
+@pytest.fixture
+def node(tmp_path):
+    (tmp_path / "proc").mkdir()
+    node = Node(tmp_path / "proc")
+    yield node
+    for process in node.processes:
+        process.communicate()
+
+
+def test_a_container_lists_only_its_own_processes_from_one_census_a_tick(node):
+    own, _ = node.start(TRAINER), node.start(OTHER)
+    containers, proc = node.view(TRAINER)
+    assert list(proc.listing().processes) == [own]
+    later = node.start(TRAINER)
+    assert list(proc.listing().processes) == [own]
+    containers.proc.begin_tick()
+    assert set(proc.listing().processes) == {own, later}
+
+
+def test_a_pid_file_names_the_process_that_its_own_container_means(node):
+    node.start(OTHER, 7), node.start(TRAINER, 1)
+    meant = node.start(TRAINER, 7)
+    _, proc = node.view(TRAINER)
+    listing = proc.listing()
+    assert job_from_nested_pid_file(proc, None, PidFile(7, listing.wall), listing).pid == meant
+    assert job_from_nested_pid_file(proc, None, PidFile(8, listing.wall), listing) is None
+    assert job_from_nested_pid_file(proc, None, PidFile(8, listing.wall - 60), listing).start is None
+
+
+def test_a_gpu_that_only_another_container_uses_is_left_out(node):
+    own, other = node.start(TRAINER), node.start(OTHER)
+    made_up = GpuReport(
+        dict.fromkeys(("own", "theirs", "both"), Gpu(90)),
+        {"own": frozenset({own}), "theirs": frozenset({other}), "both": frozenset({own, other})},
+    )
+    containers, proc = node.view(TRAINER)
+    gpus = ContainerGpus(SimpleNamespace(report=lambda *_: made_up), containers)
+    assert set(gpus.report(proc.listing(), 1).gpus) == {"own", "both"}
+
+
+def test_reading_a_sockets_counters_leaves_it_as_it_was():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.create_connection(server.getsockname()) as peer,
+    ):
+        with server.accept()[0] as held:
+            peer.sendall(b"unread")
+            held.recv(1, socket.MSG_PEEK)
+            inode = os.fstat(held.fileno()).st_ino
+            counters = borrow_and_read("/proc", {inode: Descriptor(str(os.getpid()), held.fileno())})
+            assert counters[inode].received == 6
+            assert os.get_blocking(held.fileno())
+            assert held.recv(99) == b"unread"
+
+
+def sidecar_tick(node, **settings):
+    settings = Settings(proc_root=node.root, interval=60, probe_timeout=60, **settings)
+    with Watcher(SidecarTargets(None, "ml", "trainer", settings), settings) as watcher:
+        (judgement,) = watcher.tick(thorough=True)
+    return judgement
+
+
+def test_a_sidecar_without_the_api_judges_from_proc_and_says_what_it_lacks(node, tmp_path, caplog):
+    pid = node.start(TRAINER)
+    (tmp_path / "train.log").write_text("step 1\n")
+    judgement = sidecar_tick(node, log_globs=[f"{tmp_path}/*.log"])
+    readings = judgement.sample.readings
+    assert [process.pid for process in readings.processes] == [pid]
+    assert readings.network.shared
+    assert len(readings.logs.backlog) == 1
+    assert "pods/log" in readings.logs.unreadable.mend
+    assert "exit code" in caplog.text
+
+
+def test_a_sidecar_that_sees_no_trainer_claims_no_death(node):
+    judgement = sidecar_tick(node)
+    assert judgement.verdict.status is Status.UNKNOWN
+    assert "shareProcessNamespace" in judgement.sample.readings.mend
+
+
+def test_a_sidecar_is_blind_to_a_gpu_until_it_has_an_exporter(node):
+    (node.root / f"{node.start(TRAINER)}/mountinfo").write_text(
+        "1 1 0:5 /nvidiactl /dev/nvidiactl rw - tmpfs x rw\n"
+    )
+    assert "dcgm_url" in sidecar_tick(node).sample.readings.gpus.mend
+
+
+class MadeUpExporter(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(
+            b'DCGM_FI_DEV_GPU_UTIL{UUID="GPU-a",namespace="ml",pod="trainer",container="main"} 80\n'
+        )
+
+
+def test_gpus_come_from_the_exporter_and_its_silence_is_unknown():
+    def report(pod):
+        return Dcgm(f"http://127.0.0.1:{server.server_port}/?token=secret", 60, "ml", pod, "main").report(
+            None, 60
+        )
+
+    with HTTPServer(("127.0.0.1", 0), MadeUpExporter) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        assert report("trainer") == GpuReport({"GPU-a": Gpu(80)})
+        assert "labels no GPU" in report("stranger").why
+        server.shutdown()
+    why = report("trainer").why
+    assert "no answer" in why
+    assert "secret" not in why
