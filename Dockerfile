@@ -1,0 +1,31 @@
+# Any image with Python 3.11 or newer, its venv module, and sh (through which nvidia-smi is run).
+ARG BASE_IMAGE=python:3.11-slim
+
+FROM ${BASE_IMAGE} AS dependencies
+ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
+COPY requirements/build.txt requirements/runtime.txt /requirements/
+# pip and the build backend stay in an environment of their own, which is not shipped.
+RUN python3 -m venv /opt/tools \
+ && /opt/tools/bin/pip install --requirement /requirements/build.txt \
+ && python3 -m venv --without-pip /opt/poll-pipeline \
+ && /opt/tools/bin/pip --python /opt/poll-pipeline/bin/python install --requirement /requirements/runtime.txt
+
+FROM dependencies AS package
+WORKDIR /source
+COPY pyproject.toml README.md ./
+COPY src src
+RUN /opt/tools/bin/python -m hatchling build --target wheel \
+ && /opt/tools/bin/pip --python /opt/poll-pipeline/bin/python install --no-index --root /package dist/*.whl
+
+FROM ${BASE_IMAGE}
+LABEL org.opencontainers.image.title="poll-pipeline" \
+      org.opencontainers.image.description="A liveness watchdog for ML training pods"
+ENV PATH=/opt/poll-pipeline/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1
+# Numeric, so that the kubelet can verify runAsNonRoot.
+USER 65532:65532
+EXPOSE 9754
+ENTRYPOINT ["poll-pipeline"]
+CMD ["--help"]
+# Two layers, so that a change to the source rebuilds and ships only the small one.
+COPY --from=dependencies /opt/poll-pipeline /opt/poll-pipeline
+COPY --from=package /package/opt/poll-pipeline /opt/poll-pipeline

@@ -1,0 +1,53 @@
+{{/* Short enough to leave room for a suffix such as "-controller". */}}
+{{- define "poll-pipeline.fullname" -}}
+{{- $name := contains "poll-pipeline" .Release.Name | ternary .Release.Name (printf "%s-poll-pipeline" .Release.Name) -}}
+{{- if gt (len $name) 50 -}}
+{{- printf "%s-%s" (trunc 43 $name | trimSuffix "." | trimSuffix "-") (sha256sum $name | trunc 6) -}}
+{{- else -}}
+{{- $name -}}
+{{- end -}}
+{{- end }}
+
+{{/* For what releases in different namespaces must not share: cluster roles and directories on a node. */}}
+{{- define "poll-pipeline.globalName" -}}
+{{ include "poll-pipeline.fullname" . }}.{{ .Release.Namespace }}
+{{- end }}
+
+{{- define "poll-pipeline.serviceAccountName" -}}
+{{ .Values.serviceAccount.name | default (include "poll-pipeline.fullname" .) }}
+{{- end }}
+
+{{- define "poll-pipeline.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{/* The one namespace that is watched, or nothing when all are. */}}
+{{- define "poll-pipeline.watchNamespace" -}}
+{{- $chosen := .Values.watchNamespace | default (eq .Values.mode "node" | ternary "*" .Release.Namespace) -}}
+{{- if ne $chosen "*" }}{{ $chosen }}{{ end -}}
+{{- end }}
+
+{{- define "poll-pipeline.releaseLabels" -}}
+app.kubernetes.io/name: poll-pipeline
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "poll-pipeline.agentLabels" -}}
+{{ include "poll-pipeline.releaseLabels" . }}
+app.kubernetes.io/component: agent
+{{- end }}
+
+{{- define "poll-pipeline.labels" -}}
+{{ include "poll-pipeline.releaseLabels" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* The metadata of a namespaced object. Takes `root`, and optionally a `suffix` and more `labels`. */}}
+{{- define "poll-pipeline.metadata" -}}
+name: {{ include "poll-pipeline.fullname" .root }}{{ with .suffix }}-{{ . }}{{ end }}
+namespace: {{ .root.Release.Namespace | quote }}
+labels:
+  {{- include "poll-pipeline.labels" .root | fromYaml | merge (dict) (.labels | default dict) | toYaml | nindent 2 }}
+{{- end }}

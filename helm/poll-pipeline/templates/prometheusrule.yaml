@@ -1,0 +1,14 @@
+{{- if .Values.prometheusRule.enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  {{- include "poll-pipeline.metadata" (dict "root" . "labels" .Values.prometheusRule.labels) | nindent 2 }}
+spec:
+  groups:
+    {{- range (.Files.Get "files/alerts.yaml" | fromYaml).groups }}
+    {{- /* Sidecars come and go with their jobs, so there may well be none. */}}
+    {{- if not (and (eq $.Values.mode "sidecar") (eq .name "poll-pipeline-presence")) }}
+    {{- list . | toYaml | nindent 4 }}
+    {{- end }}
+    {{- end }}
+{{- end }}

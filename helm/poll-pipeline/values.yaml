@@ -1,0 +1,85 @@
+# node:    a DaemonSet that reads each node's /proc and pod logs.
+# exec:    one Deployment that execs into the pods, for those who may not touch nodes.
+# sidecar: no agent of its own; a Role, and a template for your pods to include.
+mode: node
+
+# No image is published. Build the Dockerfile, push it to your registry and name it here.
+image:
+  repository: localhost/poll-pipeline
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Which pods the node and exec agents judge.
+selector: poll-pipeline/watch=true
+# A namespace, or "*" for all. Empty means all in node mode, and the release's own in exec mode.
+watchNamespace: ""
+
+# Any setting, such as `stall_after: 30m`. webhook_url and webhook_secret are kept in a Secret.
+settings: {}
+# More variables, such as POLL_PIPELINE_WEBHOOK_SECRET from a Secret of your own.
+env: []
+
+node:
+  # History is kept below this directory of the node, the one mount that is writable.
+  # Empty keeps it in the pod, so that an upgrade forgets it.
+  stateHostPath: /var/lib/poll-pipeline
+  # Ask the NVIDIA container runtime for nvidia-smi and a view of every GPU. This allots none.
+  nvidia: true
+
+exec:
+  # A PersistentVolumeClaim for history. Without one, history lasts as long as the agent's pod.
+  stateClaim: ""
+
+sidecar:
+  # Your trainers' service accounts, which the sidecar runs under. The chart's own is always included.
+  serviceAccounts: []
+  # Run a short Job that shows the sidecar in place.
+  exampleJob: false
+
+serviceAccount:
+  create: true
+  # Empty means the release's full name.
+  name: ""
+rbac:
+  create: true
+
+# Merged over the container's security context.
+securityContext: {}
+# A CPU limit would stretch ticks, so there is none.
+resources:
+  requests:
+    cpu: 50m
+    memory: 128Mi
+  limits:
+    memory: 512Mi
+
+# The rest of the pod, in node and exec mode.
+# Set this to `nvidia` where that is not the nodes' default runtime.
+runtimeClassName: ""
+priorityClassName: ""
+nodeSelector:
+  kubernetes.io/os: linux
+affinity: {}
+# Unset means the usual GPU taints in node mode, and none in exec mode.
+tolerations: null
+podLabels: {}
+podAnnotations: {}
+
+# podMonitor and prometheusRule need the Prometheus Operator. Give them the labels that it selects by.
+podMonitor:
+  enabled: false
+  labels: {}
+  interval: 30s
+prometheusRule:
+  enabled: false
+  labels: {}
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
+networkPolicy:
+  enabled: false
+  # Who may read metrics and verdicts, besides the release's own pods, as NetworkPolicy peers.
+  from: []

@@ -1,0 +1,1 @@
+../helm/poll-pipeline/files/alerts.yaml
