@@ -116,7 +116,9 @@ class Collector:
             if job is None or (self._cursor.finished and main is None and self._pid in scope):
                 job = jobs.job_from_pid(self._pid, scope)
         elif settings.pid_file:
-            pid_file = self._read_pid_file(settings.pid_file, listing, settings, patience)
+            # With no live job the verdict hangs on this file, so a slow answer is worth a late tick.
+            longest = patience if main and not main.ended else settings.probe_timeout
+            pid_file = self._read_pid_file(settings.pid_file, listing, settings, longest)
             if isinstance(pid_file, jobs.PidFile) and self.machine.nested_pids:
                 job = job_from_nested_pid_file(self.machine.proc, job, pid_file, listing)
             elif isinstance(pid_file, jobs.PidFile):
