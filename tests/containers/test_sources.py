@@ -97,15 +97,15 @@ def test_reading_a_sockets_counters_leaves_it_as_it_was():
     with (
         socket.create_server(("127.0.0.1", 0)) as server,
         socket.create_connection(server.getsockname()) as peer,
+        server.accept()[0] as held,
     ):
-        with server.accept()[0] as held:
-            peer.sendall(b"unread")
-            held.recv(1, socket.MSG_PEEK)
-            inode = os.fstat(held.fileno()).st_ino
-            counters = borrow_and_read("/proc", {inode: Descriptor(str(os.getpid()), held.fileno())})
-            assert counters[inode].received == 6
-            assert os.get_blocking(held.fileno())
-            assert held.recv(99) == b"unread"
+        peer.sendall(b"unread")
+        held.recv(1, socket.MSG_PEEK)
+        inode = os.fstat(held.fileno()).st_ino
+        counters = borrow_and_read("/proc", {inode: Descriptor(str(os.getpid()), held.fileno())})
+        assert counters[inode].received == 6
+        assert os.get_blocking(held.fileno())
+        assert held.recv(99) == b"unread"
 
 
 def sidecar_tick(node, **settings):

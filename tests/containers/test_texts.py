@@ -1,4 +1,4 @@
-"""Cgroup paths, the runtime's log files and dcgm-exporter's metrics. The fixtures are made up, in the makers' formats."""
+"""Cgroup paths, CRI log files and dcgm-exporter's metrics. The fixtures are made up, in the makers' formats."""
 
 import contextlib
 from datetime import UTC, datetime
