@@ -41,7 +41,7 @@ class Rung(BaseModel):
 class Ladder(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,64}$")] = "custom"
+    name: Annotated[str, Field(min_length=1, max_length=64)] = "custom"
     rungs: Annotated[list[Rung], Field(min_length=1, max_length=32)]
 
 

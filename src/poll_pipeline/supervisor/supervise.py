@@ -79,9 +79,9 @@ class Supervisor:
                     # Time spent suspended would count as time without progress.
                     watch.close()
                     watch, resumptions = start_watch(), job.resumptions
-                if ending := job.launch.exit:
-                    if (job.asked_to_end and not had_exited) or self._survivors_are_done(watch):
-                        return ending
+                ending, in_haste = job.launch.exit, job.asked_to_end and not had_exited
+                if ending and (in_haste or self._survivors_are_done(watch)):
+                    return ending
                 try:
                     if (wedge := self._consider(watch)) and job.resumptions == resumptions:
                         return wedge
