@@ -253,6 +253,19 @@ class Lifecycle:
     service: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Membership:
+    """A pod's place in a gang, and its own addresses.
+
+    It is not `certain` for an indexed Job that may be a sweep: sockets between the pods then decide.
+    """
+
+    name: str
+    rank: str | None = None
+    addresses: tuple[str, ...] = ()
+    certain: bool = True
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sample:
     """`time` is the watcher's wall clock, in seconds since 1970. No rate or age depends on it."""
@@ -263,3 +276,4 @@ class Sample:
     readings: Readings | Unreadable | None = None
     # The addresses of the other members of the workload's gang.
     gang_addresses: tuple[str, ...] = ()
+    membership: Membership | None = None

@@ -109,12 +109,13 @@ class GpuEvidence:
 
 @dataclass(frozen=True, slots=True)
 class CpuEvidence:
-    """Rates are in cores, for the busiest process."""
+    """Rates are in cores, for the busiest process. `starved` is the share of the tick spent without a core."""
 
     state: SignalState = SignalState.UNKNOWN
     cores: float | None = None
     floor: float | None = None
     running_max: float | None = None
+    starved: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,11 +165,22 @@ class Evidence:
     blind: tuple[Blindness, ...]
 
 
+class GangRole(StrEnum):
+    MEMBER = "member"
+    CULPRIT = "culprit"
+    VICTIM = "victim"
+
+
 @dataclass(frozen=True, slots=True)
 class Gang:
+    """A member's place in its gang. `culprit` is a pod's name; `status` and `summary` are the whole gang's."""
+
     name: str
-    role: str
+    role: GangRole
     culprit: str | None
+    rank: str | None = None
+    status: Status | None = None
+    summary: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,6 +24,8 @@ class CpuStarved(Advisor):
 
     throttled_share: float = 0.0
     waiting_share: float = 0.0
+    # The larger share, over the latest tick alone.
+    latest: float | None = None
 
     def observe(self, tick: Tick, signals: Signals) -> Self:
         resources = tick.readings.resources
@@ -33,21 +35,24 @@ class CpuStarved(Advisor):
         throttled = resources.throttled if isinstance(resources.throttled, float) else None
         waited = dict(resources.run_queue)
         throttled_share = waiting_share = 0.0
+        shares = []
         if tick.elapsed:
             weight = 1 - math.exp(-tick.elapsed / (_SMOOTHING * tick.window))
             if throttled is not None and self.throttled is not None:
                 # Throttling is summed over the cores, so it is set against the CPU time that was wanted.
                 lost = max(0.0, throttled - self.throttled)
-                share = lost / max(tick.elapsed, lost + used - self.used)
-                throttled_share = _smoothed(self.throttled_share, share, weight)
+                shares.append(lost / max(tick.elapsed, lost + used - self.used))
+                throttled_share = _smoothed(self.throttled_share, shares[-1], weight)
             if waits := [total - self.waited[pid] for pid, total in waited.items() if pid in self.waited]:
-                waiting_share = _smoothed(self.waiting_share, max(waits) / tick.elapsed, weight)
+                shares.append(min(max(0.0, *waits) / tick.elapsed, 1.0))
+                waiting_share = _smoothed(self.waiting_share, shares[-1], weight)
         return type(self)(
             used=used,
             throttled=throttled,
             waited=waited,
             throttled_share=throttled_share,
             waiting_share=waiting_share,
+            latest=max(shares, default=None),
             advisory=self._advise(throttled_share, waiting_share),
         )
 
@@ -64,4 +69,4 @@ class CpuStarved(Advisor):
 
 
 def _smoothed(average: float, share: float, weight: float) -> float:
-    return average + weight * (min(max(share, 0.0), 1.0) - average)
+    return average + weight * (share - average)

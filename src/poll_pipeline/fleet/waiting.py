@@ -1,0 +1,62 @@
+"""A quiet member is healthy while a peer works: the others wait in a collective while one rank evaluates."""
+
+from dataclasses import replace
+
+from poll_pipeline.durations import describe_duration
+from poll_pipeline.fleet.history import GangHistory, Track
+from poll_pipeline.fleet.terms import advances, cause, is_at_fault, is_quiet, is_wedged
+from poll_pipeline.verdict import Confidence, Status, Verdict
+
+# In slacks. The verdict of an agent that was lost must not vouch for a gang for ever.
+_STALE_AFTER = 3
+
+
+def latest_worker(history: GangHistory, now: float, slack: float) -> Track | None:
+    """The member that worked last, of those that are still `running` by their own window."""
+    workers = [
+        track
+        for track in history.tracks.values()
+        if now - track.seen_at <= _STALE_AFTER * slack and (advances(track.verdict) or _pauses(track.verdict))
+    ]
+    return max(workers, key=lambda track: (advances(track.verdict), track.quiet_since), default=None)
+
+
+def waits_for(track: Track, worker: Track | None, slack: float) -> bool:
+    """Peers may only be spinning in a barrier, so their work never excuses a member's own fault."""
+    verdict = track.verdict
+    if worker is None or not is_quiet(verdict) or is_at_fault(verdict) or is_wedged(verdict):
+        return False
+    return advances(worker.verdict) or worker.quiet_since - track.quiet_since > slack
+
+
+def note_long_waits(history: GangHistory, worker: Track | None) -> GangHistory:
+    working = worker is not None and advances(worker.verdict)
+
+    def noted(track: Track) -> Track:
+        outwaited = is_quiet(track.verdict) and (
+            track.outwaited or (working and cause(track.verdict) is not None)
+        )
+        return track if outwaited == track.outwaited else replace(track, outwaited=outwaited)
+
+    return replace(history, tracks={key: noted(track) for key, track in history.tracks.items()})
+
+
+def as_waiting(verdict: Verdict, worker: Track) -> Verdict:
+    quiet = describe_duration(verdict.quiet_seconds or 0.0)
+    return replace(
+        verdict,
+        status=Status.RUNNING,
+        reason="waiting-on-peer",
+        confidence=Confidence.HIGH,
+        summary=f"It has been quiet for {quiet}, while {worker.pod} works.",
+        suspect=None,
+        remedy=None,
+    )
+
+
+def _pauses(verdict: Verdict) -> bool:
+    """Work comes in bursts, and the waiting members must not turn `stalled` between two of them."""
+    pausing = (
+        verdict.status is Status.RUNNING and verdict.reason == "quiet" and verdict.last_progress is not None
+    )
+    return pausing and not is_at_fault(verdict)
