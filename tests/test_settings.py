@@ -1,0 +1,109 @@
+import pytest
+
+from poll_pipeline.durations import parse_duration
+from poll_pipeline.errors import UsageError
+from poll_pipeline.settings import Settings, load_settings, surprises, with_annotations
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(content):
+        path = tmp_path / "settings.yaml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return path
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("0.5s", 0.5), ("90", 90), ("15m", 900), ("1h30m", 5400), ("250ms", 0.25)]
+)
+def test_durations_read_as_people_write_them(text, seconds):
+    assert parse_duration(text) == seconds
+
+
+@pytest.mark.parametrize("text", ["", "soon", "-5s", "1h30", "15M", "1:30", "nan", "inf", "1,5s", True])
+def test_anything_else_is_not_guessed_at(text):
+    with pytest.raises(ValueError, match="not a duration"):
+        parse_duration(text)
+
+
+def test_each_source_overrides_the_weaker_ones(config, monkeypatch):
+    file = config("stall_after: 1m\ngpu-floor: 10\n")
+    assert load_settings(file).stall_after == 60
+    monkeypatch.setenv("POLL_PIPELINE_STALL_AFTER", "2m")
+    assert load_settings(file).stall_after == Settings().stall_after == 120
+    flagged = load_settings(file, stall_after="3m")
+    annotated, warnings = with_annotations(flagged, {"poll-pipeline/stall-after": "4m"})
+    assert (flagged.stall_after, annotated.stall_after, annotated.gpu_floor, warnings) == (180, 240, 10, [])
+
+
+def test_the_default_interval_shrinks_to_fit_a_short_window():
+    assert (Settings().interval, Settings(stall_after="20s").interval) == (15, 2)
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ("stall_aftr: 1m", "unknown setting 'stall_aftr'.*did you mean 'stall_after'"),
+        ("stall_after: 1:30", "'1:30' is not a duration"),
+        ("interval: 5s\ninterval: 6s", "line 2: 'interval' is given twice"),
+        ("- 5s", "name: value"),
+        ("match: '('", "not an RE2 regular expression"),
+        ("signals_off: [disk]", "signals_off"),
+        (b"match: caf\xe9", "UTF-8"),
+    ],
+)
+def test_a_bad_file_gets_one_line_that_names_the_cause(config, content, complaint):
+    with pytest.raises(UsageError, match=complaint) as error:
+        load_settings(config(content))
+    assert "\n" not in str(error.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(config, encoding):
+    assert load_settings(config("stall_after: 1m\r\n".encode(encoding))).stall_after == 60
+
+
+def test_a_misspelt_variable_is_an_error_but_the_kubelets_service_links_are_not(monkeypatch):
+    for name in ("SERVICE_HOST", "PORT", "CONTROLLER_SERVICE_PORT_HTTP", "PORT_9754_TCP_ADDR"):
+        monkeypatch.setenv(f"POLL_PIPELINE_{name}", "1")
+    assert load_settings().stall_after == 900
+    monkeypatch.setenv("POLL_PIPELINE_STALL", "1m")
+    with pytest.raises(UsageError, match="unknown setting 'stall'"):
+        load_settings()
+
+
+def test_lists_and_phase_windows_can_be_given_as_text():
+    annotations = {
+        "poll-pipeline/log_globs": "/a/*.log, /b.log",
+        "poll-pipeline/ignore-log-patterns": "[a-z]{1,3} ping",
+        "poll-pipeline/output-globs": '["/with,comma"]',
+        "poll-pipeline/phase-windows": "download=1h,train=5m",
+    }
+    settings, _ = with_annotations(Settings(), annotations)
+    assert (settings.log_globs, settings.output_globs) == (("/a/*.log", "/b.log"), ("/with,comma",))
+    assert settings.ignore_log_patterns == ("[a-z]{1,3} ping",)
+    assert settings.phase_windows == {"download": 3600, "train": 300}
+
+
+def test_a_bad_annotation_costs_only_itself():
+    annotations = {
+        "poll-pipeline/stall-after": "soon",
+        "poll-pipeline/profile": "service",
+        "other/thing": "x",
+    }
+    settings, (warning,) = with_annotations(Settings(), annotations)
+    assert (settings.stall_after, settings.profile) == (900, "service")
+    assert "poll-pipeline/stall-after" in warning
+
+
+@pytest.mark.parametrize("name", ["interval", "state-dir", "ephemeral-image", "signals-off", "probe-timeout"])
+def test_a_pod_cannot_set_what_concerns_the_watcher(name):
+    settings, warnings = with_annotations(Settings(), {f"poll-pipeline/{name}": "1"})
+    assert (settings, len(warnings)) == (Settings(), 1)
+
+
+def test_a_legal_but_surprising_setting_gets_a_warning():
+    assert surprises(Settings()) == []
+    assert "fewer than three ticks" in surprises(Settings(stall_after=20, interval=15))[0]
