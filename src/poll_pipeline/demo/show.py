@@ -54,7 +54,7 @@ def run_demo(*, as_json: bool) -> None:
             before, latest[name] = latest.get(name), verdict
             news = before is None or (before.reason, before.suspect) != (verdict.reason, verdict.suspect)
             if news or as_json or sys.stdout.isatty():
-                show(judged.number, verdict, settings, name=name)
+                show(judged.number, verdict, settings, name=name, ended=judged.last)
             if {name: verdict.status for name, verdict in latest.items()} == _RIGHT_VERDICTS:
                 return
             if time.monotonic() > deadline:

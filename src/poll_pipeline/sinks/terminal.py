@@ -13,9 +13,19 @@ from rich.text import Text
 from poll_pipeline.durations import describe_duration
 from poll_pipeline.settings import Settings
 from poll_pipeline.sinks.gauges import STATE_STYLES, Gauge, gauges, sparkline
+from poll_pipeline.sinks.lines import describe_gang
 from poll_pipeline.text import printable
 from poll_pipeline.units import count
-from poll_pipeline.verdict import STALLS, WORST_FIRST, Confidence, Signal, SocketEvidence, Status, Verdict
+from poll_pipeline.verdict import (
+    STALLS,
+    WORST_FIRST,
+    Confidence,
+    GangRole,
+    Signal,
+    SocketEvidence,
+    Status,
+    Verdict,
+)
 
 _TICKS_KEPT = 120
 _SOCKETS_SHOWN = 3
@@ -23,7 +33,7 @@ _ENDED_KEPT = 10
 _LABEL, _STATE, _NOW, _FLOOR = 7, 9, 15, 10
 _STATUS_WIDTH = len(" TRANSFER-WEDGED ")
 # The lines that one workload's full view takes, which a list must leave room for.
-_DETAIL_HEIGHT = 17
+_DETAIL_HEIGHT = 18
 _COLOURS = {
     Status.RUNNING: "green",
     Status.DONE: "blue",
@@ -71,7 +81,9 @@ class Board:
             entries = sorted(self._entries.values(), key=_urgency)
             if not entries:
                 return [Text("Waiting for the first sample.", "dim")]
-            worst = _full(entries[0], options.max_width)
+            # A workload that has ended will not change, so one that is going wrong now takes its place.
+            troubled = (e for e in entries if not e.ended and (e.verdict.remedy or e.verdict.suspect))
+            worst = _full(next(troubled, entries[0]), options.max_width)
             if len(entries) == 1:
                 return [worst]
             room = max(4, console.height - _DETAIL_HEIGHT - 2)
@@ -86,10 +98,23 @@ def status_badge(verdict: Verdict) -> Text:
     )
 
 
-def _urgency(entry: _Entry) -> tuple[bool, int, bool, str]:
+def _urgency(entry: _Entry) -> tuple[bool, bool, int, bool, str]:
     verdict = entry.verdict
     dropped = entry.ended and verdict.status is Status.UNKNOWN
-    return dropped, WORST_FIRST.index(verdict.status), verdict.suspect is None, entry.name
+    blameless = _role(verdict) is not GangRole.CULPRIT
+    return dropped, blameless, WORST_FIRST.index(verdict.status), verdict.suspect is None, entry.name
+
+
+def _role(verdict: Verdict) -> GangRole:
+    return verdict.gang.role if verdict.gang else GangRole.MEMBER
+
+
+def _one_line(verdict: Verdict) -> str:
+    if verdict.gang and verdict.gang.role is GangRole.VICTIM:
+        return f"A victim of {verdict.gang.culprit}. {verdict.summary}"
+    if _role(verdict) is GangRole.CULPRIT:
+        return f"The culprit. {verdict.summary}"
+    return " ".join((*(f"[{advisory.name}]" for advisory in verdict.advisories), verdict.summary))
 
 
 def _grid(*widths: int | None) -> Table:
@@ -104,7 +129,7 @@ def _list(entries: list[_Entry], width: int) -> Table:
     reason_width = max(len(entry.verdict.reason) for entry in entries)
     table = _grid(_STATUS_WIDTH, name_width, reason_width, None)
     for entry in entries:
-        summary = Text(printable(entry.verdict.summary), no_wrap=True, overflow="ellipsis")
+        summary = Text(printable(_one_line(entry.verdict)), no_wrap=True, overflow="ellipsis")
         table.add_row(
             status_badge(entry.verdict),
             Text(printable(entry.name), "bold"),
@@ -130,6 +155,7 @@ def _full(entry: _Entry, width: int) -> Group:
     parts: list[RenderableType] = [heading, Text(printable(verdict.summary)), Text()]
     if verdict.quiet_seconds is not None or verdict.evidence.blind:
         parts.append(_signals(entry, width))
+        parts.append(Text())
     notes = _grid(_LABEL, None)
     for label, text in _notes(verdict):
         notes.add_row(Text(label, "bold" if label == "next" else ""), text)
@@ -166,6 +192,8 @@ def _notes(verdict: Verdict) -> Iterator[tuple[str, Text]]:
         if blind.signal != "all":
             mend = f"; {blind.mend}" if blind.mend else ""
             yield "blind", Text(printable(f"{blind.signal}: {blind.why}{mend}"), "magenta")
+    if verdict.gang:
+        yield "gang", Text(printable(describe_gang(verdict.gang)), "bold" if verdict.gang.culprit else "")
     for advisory in verdict.advisories:
         yield "note", Text(printable(advisory.summary), "yellow")
     if verdict.remedy:
