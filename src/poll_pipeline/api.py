@@ -29,7 +29,7 @@ def watch(
     """
     settings = settings or Settings()
     target = _target(pods, selector, pid, namespace, context, kubeconfig)
-    with Watcher(open_targets(target, settings), settings) as watcher:
+    with Watcher(open_targets(target, settings), settings, judge_gangs=True) as watcher:
         for judgement in watcher.run():
             yield judgement.verdict
 

@@ -27,7 +27,7 @@ def look(watcher: Watcher, settings: Settings) -> list[Judgement]:
         for judgement in watcher.tick(thorough=True):
             first = latest.get(judgement.number)
             # A death is reported once, so the restarted container must not take its place.
-            if first is None or first.verdict.status not in ENDINGS:
+            if first is None or first.verdict.status not in ENDINGS or judgement.repeated:
                 latest[judgement.number] = judgement
     return sorted(latest.values(), key=lambda judgement: judgement.verdict.workload.name)
 
@@ -44,7 +44,8 @@ def check_targets(target: Target, settings: Settings) -> list[Judgement]:
             store.lock(source, held)
             return store.recall(source)
 
-        judgements = look(held.enter_context(Watcher(targets, settings, recall=recall)), settings)
+        watcher = held.enter_context(Watcher(targets, settings, recall=recall, judge_gangs=True))
+        judgements = look(watcher, settings)
         for judgement in judgements:
             if judgement.source.key:
                 store.save(judgement.source, judgement.history)

@@ -5,17 +5,19 @@ its samples.
 """
 
 import io
+import itertools
 import logging
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import TypeAdapter, ValidationError
 
 from poll_pipeline.engine import History, judge
 from poll_pipeline.errors import UsageError
+from poll_pipeline.fleet import Gangs, Member
 from poll_pipeline.sample import Sample
 from poll_pipeline.settings import Settings, validated
 from poll_pipeline.verdict import Verdict
@@ -35,6 +37,22 @@ class _Line:
     workload: int | None = None
     thresholds: dict[str, Any] | None = None
     sample: Sample | None = None
+    # The samples of gang members that share this number were judged together.
+    gang_tick: int | None = None
+
+
+class Entry(NamedTuple):
+    """A sample, and the thresholds to judge it by."""
+
+    run: int
+    workload: int | None
+    sample: Sample
+    settings: Settings
+    gang_tick: int | None
+
+    @property
+    def name(self) -> str:
+        return f"{self.run} {self.workload}"
 
 
 _ADAPTER = TypeAdapter(_Line)
@@ -77,13 +95,13 @@ class Recorder:
         with suppress(OSError):
             self._file.close()
 
-    def record(self, workload: int, sample: Sample, settings: Settings) -> None:
+    def record(self, workload: int, sample: Sample, settings: Settings, gang_tick: int | None = None) -> None:
         if self._settings.get(workload) != settings:
             self._settings[workload] = settings
             self._write(
                 _Line(workload=workload, thresholds=settings.model_dump(mode="json", include=THRESHOLDS))
             )
-        self._write(_Line(workload=workload, sample=sample))
+        self._write(_Line(workload=workload, sample=sample, gang_tick=gang_tick))
 
     def _write(self, line: _Line, before: bytes = b"") -> None:
         if self._failed:
@@ -96,8 +114,7 @@ class Recorder:
             _log.warning("the recording %s ends here (%s); watching goes on", self._path, error.strerror)
 
 
-def read_recording(path: Path, overrides: dict[str, Any]) -> Iterator[tuple[str, Sample, Settings]]:
-    """Each sample, with a name for its run and workload, and the thresholds to judge it by."""
+def read_recording(path: Path, overrides: dict[str, Any]) -> Iterator[Entry]:
     run = 0
     settings: dict[int | None, Settings] = {}
     try:
@@ -117,7 +134,7 @@ def read_recording(path: Path, overrides: dict[str, Any]) -> Iterator[tuple[str,
                 elif line.thresholds is not None:
                     settings[line.workload] = validated(line.thresholds | overrides)
                 elif line.sample and line.workload in settings:
-                    yield f"{run} {line.workload}", line.sample, settings[line.workload]
+                    yield Entry(run, line.workload, line.sample, settings[line.workload], line.gang_tick)
                 else:
                     _log.warning("%s, line %d is damaged or cut short, and is skipped", path, number)
     except OSError as error:
@@ -126,8 +143,17 @@ def read_recording(path: Path, overrides: dict[str, Any]) -> Iterator[tuple[str,
 
 def replay(path: Path, overrides: dict[str, Any]) -> Iterator[tuple[str, Verdict]]:
     histories: dict[str, History] = {}
-    for name, sample, settings in read_recording(path, overrides):
-        histories[name], verdict = judge(histories.get(name) or History(), sample, settings)
-        yield name, verdict
+    for _, run in itertools.groupby(read_recording(path, overrides), lambda entry: entry.run):
+        gangs: Gangs[str] = Gangs()
+        for gang_tick, entries in itertools.groupby(run, lambda entry: entry.gang_tick):
+            members = {}
+            for entry in entries:
+                name, sample = entry.name, entry.sample
+                histories[name], verdict = judge(histories.get(name) or History(), sample, entry.settings)
+                if gang_tick is not None and sample.membership:
+                    members[name] = Member(verdict, sample.membership)
+                else:
+                    yield name, verdict
+            yield from gangs.judge(members, entry.settings.interval).items()
     if not histories:
         raise UsageError(f"{path} holds no samples")

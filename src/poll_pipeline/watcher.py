@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, as_completed
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
 from poll_pipeline.durations import describe_duration
 from poll_pipeline.engine import History, judge
+from poll_pipeline.fleet import Gangs, Member
 from poll_pipeline.sample import Sample, Unreadable
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.errand import in_background
@@ -35,6 +36,10 @@ class Judgement:
     verdict: Verdict
     # The workload has ended for good, and will not be sampled again.
     last: bool
+    # For a gang's member, numbers the tick whose verdicts were judged together.
+    gang_tick: int | None = None
+    # The sample is one that was given before. Only what the gang says of it is new.
+    repeated: bool = False
 
 
 @dataclass(slots=True)
@@ -54,12 +59,19 @@ class Watcher:
         *,
         recall: Callable[[Source], History] = lambda _: History(),
         always_detail: bool = False,
+        judge_gangs: bool = False,
     ) -> None:
-        """`recall` gives a new workload its stored history, and may set the source's cursor."""
+        """`recall` gives a new workload its stored history, and may set the source's cursor.
+
+        An agent sees only part of a gang, so it leaves `judge_gangs` off, and the controller does that.
+        """
         self._targets = targets
         self._settings = settings
         self._recall = recall
         self._always_detail = always_detail
+        self._gangs: Gangs[int] | None = Gangs() if judge_gangs else None
+        self._gang_ticks = itertools.count(1)
+        self._members: dict[int, Judgement] = {}
         self._numbers = itertools.count(1)
         self._watched: list[_Watched] = []
         # The last of each status is enough to tell the worst, however many workloads come and go.
@@ -87,7 +99,28 @@ class Watcher:
         """Judge each workload as its sample comes in. One that is slow is left for a later tick.
 
         A `thorough` tick has no later one, so it waits for every probe until its timeout.
+        The members of gangs come last, since each one's verdict depends on the others'.
         """
+        members: dict[int, Judgement] = {}
+        for judged in self._judge_each(thorough=thorough):
+            if self._gangs and judged.sample.membership:
+                members[judged.number] = judged
+            else:
+                yield judged
+        if not self._watched:
+            self.outcome = self._targets.outcome(list(self._endings.values()))
+        if self._gangs and members:
+            yield from self._judge_together(self._gangs, members)
+
+    def _judge_together(self, gangs: Gangs[int], members: dict[int, Judgement]) -> Iterator[Judgement]:
+        fresh = {n: Member(j.verdict, j.sample.membership) for n, j in members.items() if j.sample.membership}
+        verdicts, tick = gangs.judge(fresh, self._settings.interval), next(self._gang_ticks)
+        known = self._members | members
+        self._members = {number: known[number] for number in gangs.remembered}
+        for number, verdict in verdicts.items():
+            yield replace(known[number], verdict=verdict, gang_tick=tick, repeated=number not in members)
+
+    def _judge_each(self, *, thorough: bool) -> Iterator[Judgement]:
         longest = _TIMEOUTS_PER_SAMPLE * self._settings.probe_timeout
         arrivals = sorted(self._targets.arrivals(), key=lambda source: source.key)
         self._watched += [_Watched(next(self._numbers), source, self._recall(source)) for source in arrivals]
@@ -105,8 +138,6 @@ class Watcher:
             if thorough or (waited >= longest and not probe.done()):
                 problem = Unreadable(f"a probe has not returned for {describe_duration(waited)}")
                 yield self._judge(watched, watched.source.failed_sample(problem))
-        if not self._watched:
-            self.outcome = self._targets.outcome(list(self._endings.values()))
 
     def _probe(self, watched: _Watched, *, thorough: bool) -> Future[Sample | None]:
         if watched.probe is None:

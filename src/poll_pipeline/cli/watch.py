@@ -29,15 +29,21 @@ def watch(
 
     settings = how.settings()
     targets = open_targets(where.target(), settings, endless=keep_watching)
+    first_stall: Status | None = None
     with ExitStack() as stack:
         # A replay with other thresholds may need the detail of a tick that was busy by these.
-        watcher = stack.enter_context(Watcher(targets, settings, always_detail=record is not None))
+        watcher = stack.enter_context(
+            Watcher(targets, settings, always_detail=record is not None, judge_gangs=True)
+        )
         recorder = stack.enter_context(Recorder(record)) if record else None
         show = stack.enter_context(display(as_json=as_json))
         for judged in watcher.run():
-            if recorder:
-                recorder.record(judged.number, judged.sample, judged.settings)
+            if recorder and not judged.repeated:
+                recorder.record(judged.number, judged.sample, judged.settings, judged.gang_tick)
             show(judged.number, judged.verdict, judged.settings, ended=judged.last)
             if exit_on_stall and judged.verdict.status in STALLS:
-                raise typer.Exit(judged.verdict.status.exit_code)
+                if judged.gang_tick is None:
+                    raise typer.Exit(judged.verdict.status.exit_code)
+                # The rest of the gang is still to be shown, and its culprit came first.
+                watcher.outcome = first_stall = first_stall or judged.verdict.status
     raise typer.Exit((watcher.outcome or Status.UNKNOWN).exit_code)

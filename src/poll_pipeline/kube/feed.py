@@ -36,7 +36,7 @@ class PodFeed:
         labels: str | None = None,
         fields: str | None = None,
     ) -> None:
-        self._kube = kube
+        self.kube = kube
         self._namespace = namespace
         self._name = name
         self._path = resource_path(namespace, "pods")
@@ -94,7 +94,7 @@ class PodFeed:
     def _watch(self) -> bool:
         """Follow one watch to its end, and return whether another can take up from there."""
         try:
-            for event in self._kube.events(
+            for event in self.kube.events(
                 self._path, {**self._query, "resourceVersion": self._version}, _WATCH_SECONDS
             ):
                 if event["type"] == "ERROR" or self._stopped.is_set():
@@ -120,7 +120,7 @@ class PodFeed:
     def _list_pages(self) -> set[str]:
         listed, token = set(), None
         while True:
-            page = self._kube.get(self._path, {**self._query, "limit": _PAGE, "continue": token})
+            page = self.kube.get(self._path, {**self._query, "limit": _PAGE, "continue": token})
             listed |= {self._update(pod) for pod in page["items"]}
             if not (token := page["metadata"].get("continue")):
                 self._version = page["metadata"]["resourceVersion"]
@@ -129,7 +129,7 @@ class PodFeed:
     def _get_by_name(self, name: str) -> set[str]:
         self._version = None
         try:
-            return {self._update(self._kube.get(resource_path(self._namespace, "pods", name)))}
+            return {self._update(self.kube.get(resource_path(self._namespace, "pods", name)))}
         except ApiError as error:
             if error.status != 404:
                 raise
