@@ -48,18 +48,18 @@ class Publication:
 
 
 @dataclass(frozen=True, slots=True)
-class _Signed:
+class _Origin:
     agent: LeaseName
 
 
-_SIGNED = TypeAdapter(_Signed)
+_ORIGIN = TypeAdapter(_Origin)
 
 
 def read_publication(pod: Pod) -> Publication | None:
     """None if the annotation is missing or malformed, or was copied from another pod."""
     text = pod.annotations.get(VERDICT_ANNOTATION, "")
     try:
-        verdict, agent = verdict_adapter().validate_json(text), _SIGNED.validate_json(text).agent
+        verdict, agent = verdict_adapter().validate_json(text), _ORIGIN.validate_json(text).agent
     except ValidationError:
         return None
     claimed = verdict.workload

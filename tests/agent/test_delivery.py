@@ -1,0 +1,93 @@
+"""The outbox and the webhook, against a real receiver."""
+
+import hmac
+import threading
+from functools import partial
+
+import pytest
+from pydantic import SecretStr
+
+from poll_pipeline.sinks.outbox import DeliveryError, Outbox
+from poll_pipeline.sinks.webhook import Webhook
+from tests.agent.made_up import verdict
+from tests.support.receiver import Receiver
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
+
+
+@pytest.fixture
+def outbox():
+    outbox = Outbox("test", capacity=4, first_pause=0.01)
+    yield outbox
+    outbox.close(0)
+
+
+def test_the_signature_covers_the_timestamp_and_the_body(receiver):
+    sent = verdict("dead", "signal")
+    Webhook(receiver.url, SecretStr("key")).post(sent, "id")
+    [(headers, body, _)] = receiver.posts
+    signed = headers["X-Poll-Pipeline-Timestamp"].encode() + b"." + body
+    assert headers["X-Poll-Pipeline-Signature"] == f"sha256={hmac.new(b'key', signed, 'sha256').hexdigest()}"
+    assert body.decode() == sent.to_json()
+
+
+@pytest.mark.parametrize("trouble", [None, 503, 429, 404])
+def test_changes_arrive_in_order_once_the_receiver_is_back(receiver, outbox, trouble, caplog):
+    receiver.status = trouble
+    webhook = Webhook(f"{receiver.url}?token=hunter2", None)
+    for status in ("stalled", "running", "dead"):
+        outbox.put("trainer", partial(webhook.post, verdict(status), status))
+    wait_for(lambda: outbox.failures >= 2, "a retry")
+    receiver.status = 200
+    wait_for(lambda: not outbox.pending, "the deliveries")
+    assert [found["status"] for found in receiver.accepted("trainer")] == ["stalled", "running", "dead"]
+    assert {post.headers["X-Poll-Pipeline-Delivery"] for post in receiver.posts[:3]} == {"stalled"}
+    assert "delivery failed" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize("refusal", [400, 307])
+def test_a_refused_or_redirected_message_is_sent_only_once(receiver, outbox, refusal):
+    receiver.status = refusal
+    outbox.put("trainer", partial(Webhook(receiver.url, None).post, verdict(), "id"))
+    wait_for(lambda: not outbox.pending, "the message to be dropped")
+    assert (len(receiver.posts), outbox.dropped) == (1, 1)
+
+
+def test_a_subject_that_keeps_failing_holds_up_no_other(outbox):
+    def fail():
+        raise DeliveryError("denied", retry=True)
+
+    arrived = threading.Event()
+    outbox.put("denied", fail)
+    outbox.put("other", arrived.set)
+    assert arrived.wait(60)
+
+
+def test_a_full_outbox_drops_the_oldest_news_of_its_noisiest_subject(outbox):
+    busy, released, arrived = threading.Event(), threading.Event(), []
+    outbox.put("hung", lambda: (busy.set(), released.wait(60)))
+    busy.wait(60)
+    outbox.put("quiet", partial(arrived.append, "only"))
+    for number in range(100):
+        outbox.put("noisy", partial(arrived.append, number))
+    assert (outbox.pending, outbox.dropped) == (4, 98)
+    released.set()
+    outbox.close(60)
+    assert arrived == ["only", 98, 99]
+
+
+def test_a_message_that_supersedes_one_in_flight_is_still_sent(outbox):
+    busy, released, arrived = threading.Event(), threading.Event(), []
+    outbox.put("pod", lambda: (busy.set(), released.wait(60)))
+    busy.wait(60)
+    for news in ("stale", "latest"):
+        outbox.put("pod", partial(arrived.append, news), supersede=True)
+    released.set()
+    outbox.close(60)
+    assert arrived == ["latest"]
