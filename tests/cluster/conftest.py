@@ -8,6 +8,7 @@ import pytest
 from tests.cluster.client import Cluster
 from tests.cluster.harness import lifecycle
 from tests.cluster.harness.host import UnavailableError
+from tests.cluster.image import build_image
 
 
 def pytest_itemcollected(item):
@@ -25,6 +26,12 @@ def cluster():
                 pytest.fail(f"CI may not skip the cluster tests: {reason}", pytrace=False)
             pytest.skip(str(reason))
         yield Cluster()
+
+
+@pytest.fixture(scope="session")
+def image(cluster):
+    """The product's image, built from the Dockerfile and ready in the cluster."""
+    return build_image(cluster)
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,9 @@
 {{- end }}
 
 {{- define "poll-pipeline.image" -}}
-{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+{{- /* A tag of digits arrives as a float, which would print as 2.0261225e+07. */ -}}
+{{ .Values.image.repository }}:{{ kindIs "string" $tag | ternary $tag (int64 $tag) }}
 {{- end }}
 
 {{/* The one namespace that is watched, or nothing when all are. */}}
