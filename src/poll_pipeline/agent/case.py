@@ -101,8 +101,12 @@ class Case:
         self._receivers.print(verdict)
 
     def _end_of(self, verdict: Verdict) -> float:
-        """By the kubelet's word where there is one, so that a restart of the agent revives no old death."""
+        """An end that is news counts from now, however late an outage let it through.
+
+        Any other counts from the kubelet's time, so that a restart of the agent revives no old death.
+        """
         pod, seen = self.source.pod, verdict.time.timestamp()
+        is_news = self.verdict or (self._herald.has_spoken and not self._herald.has_told(verdict))
         container = pod.container(verdict.workload.container) if pod else None
-        termination = container.termination if container else None
+        termination = container.termination if container and not is_news else None
         return min(seen, seconds((termination or {}).get("finishedAt")) or seen)
