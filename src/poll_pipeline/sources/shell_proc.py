@@ -46,6 +46,7 @@ class ShellProc:
         tools = " ".join((*_BASIC_TOOLS, "xargs", "ss", "nvidia-smi"))
         (text,) = self._shell.text(
             f"uname -m 2>/dev/null || echo unknown; for t in {tools}; do command -v $t >/dev/null && echo $t; done\n"
+            "ls -dq / >/dev/null 2>&1 && echo ls-q\n"
             "[ -e /dev/nvidiactl ] && echo nvidiactl"
         )
         return text.split()
@@ -103,8 +104,12 @@ class ShellProc:
             return {}
         # With a second directory, ls puts a heading over each. It reads the links without following them.
         paths = " ".join(f"/proc/{directory}/fd" for directory in directories)
-        (output,) = self._shell.text(f"ls -lnq {paths} /proc/self/ns")
+        # -q keeps a new line in a name from forging an entry. busybox does so unasked, and may lack -q.
+        (output,) = self._shell.text(f"ls -ln{'q' if self.has('ls-q') else ''} {paths} /proc/self/ns")
         _, *sections = re.split(r"^/proc/(\S+?)/(?:fd|ns):$", output, flags=re.MULTILINE)
+        if "self" not in sections[::2]:
+            # No listing at all must not pass for a process with nothing open.
+            return dict.fromkeys(directories, Unreadable("its ls cannot list open files"))
         found: dict[str, dict[int, str] | Unreadable] = {
             directory: {n: target for n, target in parse_ls(text).items() if numbers is None or n in numbers}
             for directory, text in zip(sections[::2], sections[1::2], strict=True)
