@@ -7,6 +7,7 @@ from typing import Any
 Json = dict[str, Any]
 
 _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
+_COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 _DISRUPTIONS = {"PreemptionByScheduler": "preempted", "Preempting": "preempted", "DeletionByPodGC": "deleted"}
 # Kubeflow's notebooks are StatefulSets with the first label; JupyterHub's servers have the second.
 _NOTEBOOK_LABELS = ("notebook-name", "hub.jupyter.org/username")
@@ -162,6 +163,16 @@ class Pod:
         if deadline := seconds(self.metadata.get("deletionTimestamp")):
             return "deleted", deadline - self.metadata.get("deletionGracePeriodSeconds", 0)
         return None
+
+    def was_replaced_by(self, other: "Pod") -> bool:
+        """For a failed pod of a Job: whether the Job then started `other` in its place."""
+        ends = (seconds(c.termination.get("finishedAt")) for c in self.containers if c.termination)
+        ended = max(filter(None, ends), default=None)
+        return (
+            ended is not None
+            and (seconds(other.metadata.get("creationTimestamp")) or 0) > ended
+            and self.annotations.get(_COMPLETION_INDEX) == other.annotations.get(_COMPLETION_INDEX)
+        )
 
     def _containers(self, kind: str) -> list[Container]:
         statuses = {status["name"]: status for status in self.status.get(f"{kind}Statuses", ())}

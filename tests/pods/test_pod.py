@@ -2,7 +2,17 @@
 
 import pytest
 
-from tests.pods.made_up import RUNNING, deleted_at, disrupted, exited, owned_by, pod, status_of, waiting
+from tests.pods.made_up import (
+    RUNNING,
+    deleted_at,
+    disrupted,
+    exited,
+    owned_by,
+    pod,
+    stamp,
+    status_of,
+    waiting,
+)
 
 PENDING = waiting("PodInitializing")
 
@@ -76,3 +86,14 @@ def test_a_removal_is_named_with_the_time_at_which_it_began(metadata, status, ex
 def test_owners_and_labels_tell_services_from_jobs(metadata, service, job):
     found = pod(metadata=metadata)
     assert (found.is_service, found.job_name) == (service, job)
+
+
+@pytest.mark.parametrize(
+    ("created", "index", "replaced"), [(110, "0", True), (110, "1", False), (50, "0", False)]
+)
+def test_only_a_later_pod_of_the_same_index_replaces_a_failed_one(created, index, replaced):
+    def ranked(index):
+        return {"annotations": {"batch.kubernetes.io/job-completion-index": index}}
+
+    other = pod(metadata=ranked(index) | {"creationTimestamp": stamp(created)})
+    assert pod(exited(1, at=100), metadata=ranked("0")).was_replaced_by(other) is replaced

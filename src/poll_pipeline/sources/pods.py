@@ -33,7 +33,7 @@ _KINDS = {
 
 class PodTargets:
     def __init__(self, target: Target, settings: Settings, *, endless: bool) -> None:
-        named = [_kind_and_name(text) for text in dict.fromkeys(target.names)]
+        named = dict.fromkeys(map(_kind_and_name, target.names))
         if target.namespace and not _NAME.fullmatch(target.namespace):
             raise UsageError(f"{target.namespace!r} is not the name of a namespace")
         self._kube = kube = Kube(target.kubeconfig, target.context, settings.probe_timeout)
@@ -54,6 +54,7 @@ class PodTargets:
             self._feeds[PodFeed(kube, namespace, labels=target.selector)] = None
         self._unreached: set[PodFeed] = set()
         self._found: set[PodFeed] = set()
+        self._named_pods = {name for kind, name in named if kind == "pod"}
         for feed in self._feeds:
             feed.refresh()
             if feed.error and 400 <= feed.error.status < 429:
@@ -78,6 +79,11 @@ class PodTargets:
                 raise UsageError(f"there is no pod {name!r} in the namespace {self._namespace!r}")
             if not records and feed not in self._found:
                 _log.warning("no pod matches yet")
+            if name is None:
+                if self._names_jobs and feed not in self._found:
+                    records = _without_replaced(records)
+                # A pod that is named and is also in a named Job is still one workload, with one stored state.
+                records = [record for record in records if record.pod.name not in self._named_pods]
             self._found.add(feed)
             sources += [self._source(feed, record, named=name is not None) for record in records]
         return sources
@@ -107,12 +113,12 @@ class PodTargets:
         if named and pod.container(settings.container) is None:
             names = ", ".join(container.name for container in pod.containers)
             raise UsageError(f"the pod {pod.name!r} has no container {settings.container!r}; it has {names}")
-        if pod.job_name and not named:
+        if pod.job_name and not (named or self._endless):
             self._jobs.add((pod.namespace, pod.job_name))
         key = f"pod {pod.uid} {settings.container} {settings.pid_file} {settings.match}"
-        return PodSource(
-            key, feed, record, partial(exec_machine, self._kube), settings, endless=self._endless
-        )
+        # Under a Job or a selector the watch goes on while the pod lives, so a relaunch in it must be seen.
+        endless = self._endless or not named
+        return PodSource(key, feed, record, partial(exec_machine, self._kube), settings, endless=endless)
 
     def _selector_of_job(self, name: str) -> str:
         try:
@@ -163,6 +169,13 @@ class _Unreached:
 
     def close(self) -> None:
         pass
+
+
+def _without_replaced(records: Sequence[PodRecord]) -> list[PodRecord]:
+    """A Job keeps its failed pods. They would make every later `check` of it `dead`, however well it does."""
+    failed = (record.pod for record in records if record.pod.status.get("phase") == "Failed")
+    replaced = {pod.uid for pod in failed if any(pod.was_replaced_by(other.pod) for other in records)}
+    return [record for record in records if record.pod.uid not in replaced]
 
 
 def _kind_and_name(text: str) -> tuple[str, str]:
