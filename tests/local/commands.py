@@ -16,7 +16,7 @@ def run(*arguments, **options):
 
 
 def check(*arguments, state, **options):
-    result = run("check", *arguments, "--json", "--state-dir", state, *TIMING, **options)
+    result = run("check", "--json", "--state-dir", state, *TIMING, *arguments, **options)
     assert result.stdout, result.stderr
     return json.loads(result.stdout), result
 

@@ -1,0 +1,89 @@
+"""No parser fails on any bytes with anything but its own error."""
+
+import contextlib
+import importlib
+import inspect
+import pkgutil
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from poll_pipeline import probes
+from poll_pipeline.probes import ProbeError, log_text
+from poll_pipeline.settings import Settings
+
+PARSERS = {
+    name: function
+    for module in pkgutil.iter_modules(probes.__path__)
+    for name, function in vars(importlib.import_module(f"{probes.__name__}.{module.name}")).items()
+    if name.startswith("parse_")
+}
+# The arguments after the text, for the parsers that take any.
+CALLS = {
+    "parse_cri_log": lambda parse, data: parse(data, {}),
+    "parse_dcgm": lambda parse, text: parse(text, "ml", "trainer", "main"),
+    "parse_exit": lambda parse, text: parse(text, own_user=False),
+    "parse_memory": lambda parse, text: (parse(text, None), parse("anon 1\nshmem 0\n", text)),
+    "parse_net_tcp": lambda parse, text: parse(text, range(10**9)),
+    "parse_rdma": lambda parse, text: parse({"mlx5_0/ports/1/counters/port_rcv_data": text}),
+    "parse_syscall": lambda parse, text: parse(text, "x86_64"),
+    "parse_wchan": lambda parse, text: parse(text, "S"),
+}
+# Random bytes seldom get past a parser's first check, so well-formed text is damaged too.
+WELL_FORMED = [
+    *(
+        Path("/proc", name).read_bytes()
+        for name in ("uptime", "self/stat", "self/io", "self/status", "self/cgroup")
+    ),
+    *(Path("/proc/self", name).read_bytes()[:600] for name in ("mountinfo", "net/dev", "schedstat")),
+    b"sl\n0: 0100007F:9C40 0100007F:01BB 08 00000000:00000019 00:00000000 00000000 0 0 55 1\n",
+    b"202 0x55d0 0x189 0x0 0x0 0x0 0xffffffff 0x7ffc 0x7f00\n",
+    b"1: FLOCK  ADVISORY  WRITE 77 fe:00:123 0 EOF\n1: -> FLOCK  ADVISORY  WRITE 41 fe:00:123 0 EOF\n",
+    b"GPU-a, 97, 41, 70000, 81559, 612.40, 700.00\nGPU-a, 41\n",
+    b"State\nESTAB 0 0 a b ino:55\n\t bytes_acked:5 bytes_received:9\n",
+    b"65024:12 81a4 100 1798000000 2026-12-23 04:26:40.250000000 +0000 /a b\n",
+    b"lrwx------ 1 0 0 64 Dec 25 10:00 3 -> socket:[55]\n",
+    b"2026-12-25T10:00:00.123456789Z stdout P step \n2026-12-25T10:00:01.1Z stdout F 1\n",
+    b"anon 4096\nshmem 0\nrss 4096\ntotal_rss 4096\nthrottled_usec 5\nthrottled_time 5\n",
+    b'DCGM_FI_DEV_GPU_UTIL{UUID="GPU-a",namespace="ml",pod="trainer",container="main"} 97\n',
+]
+AWKWARD = st.sampled_from(
+    [b"", b"nan", b"inf", b"-1", b"1e999", b"9" * 400, b"9" * 5000, "²٣".encode(), b"\n", b"\0", b'"']
+)
+
+
+@st.composite
+def damaged(draw):
+    data = draw(st.sampled_from(WELL_FORMED))
+    for _ in range(draw(st.integers(0, 3))):
+        start = draw(st.integers(0, len(data)))
+        data = data[:start] + draw(AWKWARD | st.binary(max_size=4)) + data[start + draw(st.integers(0, 12)) :]
+    return data
+
+
+def takes_bytes(parse):
+    return next(iter(inspect.signature(parse).parameters.values())).annotation is bytes
+
+
+@settings(max_examples=1500, derandomize=True, deadline=None)
+@given(damaged() | st.binary())
+def test_a_parser_raises_only_its_own_error(data):
+    text = data.decode(errors="surrogateescape")
+    assert len(PARSERS) > 15
+    for name, parse in PARSERS.items():
+        with contextlib.suppress(ProbeError):
+            CALLS.get(name, lambda parse, given: parse(given))(parse, data if takes_bytes(parse) else text)
+
+
+@pytest.fixture(scope="module")
+def with_patterns():
+    return Settings(ignore_log_patterns=["^ping.*é"])
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(data=damaged() | st.binary())
+def test_any_bytes_are_a_log(with_patterns, data):
+    lines = log_text.split_lines(data)
+    assert len(log_text.digest_lines(lines, with_patterns).digests) <= len(lines)
