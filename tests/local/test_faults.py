@@ -12,7 +12,9 @@ import pytest
 
 from poll_pipeline.sample import Readings
 from poll_pipeline.settings import Settings
+from poll_pipeline.sources.denials import any_truly_denied
 from poll_pipeline.sources.local import LocalTargets
+from poll_pipeline.sources.local_proc import LocalProc
 from poll_pipeline.watcher import Watcher
 from tests.local.commands import WINDOW, check, having, said, watch
 from tests.support.fuse import skip_outside_ci
@@ -55,6 +57,14 @@ print(json.dumps([job.pid == stranger.pid, before.status, *reasons]))
     # Once the job's end has been reported, the PID can only mean the new process.
     assert seen[:3] == [True, "running", "process-gone"]
     assert seen[3] in ("cpu-bound", "quiet")
+
+
+@pytest.mark.parametrize(("exits", "denied"), [(True, False), (False, True)])
+def test_a_process_that_is_exiting_is_not_taken_for_one_that_is_denied(reapable, exits, denied):
+    if exits:
+        reapable.kill()
+        os.waitid(os.P_PID, reapable.pid, os.WEXITED | os.WNOWAIT)
+    assert any_truly_denied(LocalProc(), [reapable.pid]) is denied
 
 
 def test_processes_that_exit_in_mid_read_spoil_no_sample(start):

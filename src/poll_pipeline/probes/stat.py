@@ -5,7 +5,7 @@ from typing import NamedTuple
 from poll_pipeline.probes import ProbeError
 from poll_pipeline.verdict import Exit
 
-_PF_KTHREAD = 0x00200000
+_PF_EXITING, _PF_KTHREAD = 0x00000004, 0x00200000
 
 
 class Stat(NamedTuple):
@@ -61,6 +61,14 @@ def parse_state(text: str) -> str:
     if end < 0 or not state.isalpha():
         raise ProbeError("stat holds no state")
     return state
+
+
+def parse_exiting(text: str) -> bool:
+    """Whether the process's main thread has begun to exit, or has finished."""
+    try:
+        return bool(int(text.rpartition(")")[2].split(None, 7)[6]) & _PF_EXITING)
+    except (ValueError, IndexError):
+        raise ProbeError("stat holds no flags") from None
 
 
 def parse_exit(text: str, *, own_user: bool) -> Exit | None:

@@ -12,6 +12,7 @@ from poll_pipeline.sample import Gpu, Network, Presence, Process, Readings, Role
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources import jobs
 from poll_pipeline.sources.cursor import Cursor, Job
+from poll_pipeline.sources.denials import any_truly_denied
 from poll_pipeline.sources.detail import inspect
 from poll_pipeline.sources.errand import Errand, attempt
 from poll_pipeline.sources.file_signals import HUNG_MOUNT, FileSignals
@@ -54,13 +55,8 @@ class Collector:
         cursor.job = job
         self._files.start(listing, settings)
 
-        members = (
-            [scope[pid] for pid in job.members if pid in scope]
-            if job
-            else []
-            if named
-            else list(scope.values())
-        )
+        pids = job.members if job else () if named else scope
+        members = [scope[pid] for pid in pids if pid in scope]
         identities = self._roles.identify(listing, members, settings)
         if main and identities[main.pid].role is Role.IGNORED:
             # It was named, so it is no bystander.
@@ -71,10 +67,10 @@ class Collector:
         resources = self._resources.wanted(workers, with_rdma=bool(cursor.gpus))
         texts = proc.read([*(f"{p.pid}/io" for p in members if not p.ended), net_dev, *resources])
         processes = tuple(_process(process, identities[process.pid], texts) for process in members)
-        io_denied = any(
-            p.read is None and p.role is not Role.IGNORED and texts.get(f"{p.pid}/io") == DENIED
-            for p in processes
-        )
+        unread = [p for p in processes if p.read is None and p.role is not Role.IGNORED and not p.ended]
+        denied = [p.pid for p in unread if texts.get(f"{p.pid}/io") == DENIED]
+        # One whose main thread alone has exited works on, and its totals are root's for good.
+        io_denied = any(p.state == "Z" and p.pid in denied for p in unread) or any_truly_denied(proc, denied)
 
         detail, socket_problem = None, None
         if listing.clock >= detail_due or cursor.sockets is None:

@@ -23,6 +23,7 @@ from poll_pipeline.sample import (
 )
 from poll_pipeline.sources import marker
 from poll_pipeline.sources.cursor import HeldSocket
+from poll_pipeline.sources.denials import any_truly_denied
 from poll_pipeline.sources.errand import attempt
 from poll_pipeline.sources.machine import DENIED, Descriptor, Listing, Proc, text_of
 
@@ -52,7 +53,9 @@ def inspect(proc: Proc, listing: Listing, processes: Sequence[Process], main: in
     for process in live:
         if isinstance(targets := links.get(directories[process.pid]), dict):
             open_files[process.pid] = targets
-    denied = any(isinstance(links.get(directories[p.pid]), Unreadable) for p in counted)
+    denied = any_truly_denied(
+        proc, [p.pid for p in counted if isinstance(links.get(directories[p.pid]), Unreadable)]
+    )
     held: dict[int, HeldSocket] = {}
     owners: dict[int, int] = {}
     downloads = set()
