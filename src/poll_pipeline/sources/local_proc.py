@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from poll_pipeline.probes.uptime import parse_uptime
 from poll_pipeline.sample import Traffic, Unreadable
 from poll_pipeline.sources import socket_counters
+from poll_pipeline.sources.kernel_files import open_kernel_file
 from poll_pipeline.sources.machine import (
     DENIED,
     Descriptor,
@@ -131,7 +132,8 @@ class LocalProc:
 
     def _file(self, path: str) -> str | Unreadable | None:
         try:
-            descriptor = os.open(f"{self._root}/{path}", os.O_RDONLY)
+            whole = f"{self._root}/{path}"
+            descriptor = open_kernel_file(whole) if "/root/" in path else os.open(whole, os.O_RDONLY)
             try:
                 data = os.read(descriptor, _CHUNK)
                 if not path.endswith(_SHORT_FILES):
