@@ -39,7 +39,7 @@ TENANT_SETTINGS = frozenset(
     }
 )  # fmt: skip
 # Annotations under the prefix that carry something other than a setting.
-_OTHER_ANNOTATIONS = frozenset({"verdict", "watch", "gang"})
+_OTHER_ANNOTATIONS = frozenset({"verdict", "watch", "gang", "recover"})
 # The kubelet injects variables of these forms for each Service whose name starts with poll-pipeline.
 _SERVICE_LINK = re.compile(r"(^|_)(SERVICE_HOST|SERVICE_PORT(_.*)?|PORT(_\d+_(TCP|UDP|SCTP).*)?)$")
 
