@@ -74,7 +74,11 @@ class Collector:
 
         detail, socket_problem = None, None
         if listing.clock >= detail_due or cursor.sockets is None:
-            detail, held = inspect(proc, listing, processes, main.pid if main else None)
+            # A reading that is only just due is the periodic one of a job that was at work on the last tick.
+            # After a longer pause this tick could already be a stall's, which needs the threads.
+            shortest_window = min([settings.stall_after, *settings.phase_windows.values()])
+            working = listing.clock - detail_due < shortest_window / 5
+            detail, held = inspect(proc, listing, processes, main.pid if main else None, working=working)
             cursor.sockets, socket_problem = (None, held) if isinstance(held, Unreadable) else (held, None)
         wanted = self.machine.shared_network or detail is not None
         network = Network(

@@ -1,6 +1,7 @@
 """Reads what names a stall: threads, open files, sockets and locks."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from poll_pipeline.probes import descriptors
@@ -21,11 +22,11 @@ from poll_pipeline.sample import (
     Unreadable,
     Wait,
 )
-from poll_pipeline.sources import marker
+from poll_pipeline.sources import limits, marker
 from poll_pipeline.sources.cursor import HeldSocket
 from poll_pipeline.sources.denials import any_truly_denied
 from poll_pipeline.sources.errand import attempt
-from poll_pipeline.sources.machine import DENIED, Descriptor, Listing, Proc, text_of
+from poll_pipeline.sources.machine import DENIED, Descriptor, Listing, Proc, ReadError, text_of
 
 _NO_WCHAN = Unreadable(
     "this kernel or sandbox has no wait channels", "none: stalls are found, but seldom named"
@@ -38,36 +39,43 @@ class Inspection(NamedTuple):
     sockets: dict[int, HeldSocket] | Unreadable
 
 
-def inspect(proc: Proc, listing: Listing, processes: Sequence[Process], main: int | None) -> Inspection:
+def inspect(
+    proc: Proc, listing: Listing, processes: Sequence[Process], main: int | None, *, working: bool = False
+) -> Inspection:
+    """Of a job that is `working`, only the open files matter: they tell later which sockets are leftovers."""
     # Oldest first, so that a socket which workers inherited is put down to their parent.
     live = sorted(
         (p for p in processes if not p.ended and not marker.is_probe(listing.processes[p.pid].rsslim)),
         key=lambda process: (process.role is Role.IGNORED, process.start, process.pid),
     )
     counted = [process for process in live if process.role is not Role.IGNORED]
-    threads, has_wchan = _threads(proc, counted)
+    if sum(process.threads for process in counted) > limits.MOST_THREADS:
+        excess = limits.too_many("threads", limits.MOST_THREADS)
+        return Inspection(Detail(sockets=excess, waits_denied=excess), excess)
+    threads, has_wchan = _threads(proc, [p for p in counted if p.state == "Z"] if working else counted)
     directories = {process.pid: _directory(process, threads) for process in live}
     links = proc.descriptors(list(directories.values()))
 
-    open_files: dict[int, dict[int, str]] = {}
-    for process in live:
-        if isinstance(targets := links.get(directories[process.pid]), dict):
-            open_files[process.pid] = targets
-    denied = any_truly_denied(
-        proc, [p.pid for p in counted if isinstance(links.get(directories[p.pid]), Unreadable)]
-    )
+    open_files = {
+        pid: targets
+        for pid, directory in directories.items()
+        if isinstance(targets := links.get(directory), dict)
+    }
+    unread = {p.pid: why for p in counted if isinstance(why := links.get(directories[p.pid]), Unreadable)}
+    problem = next(iter(unread.values())) if any_truly_denied(proc, list(unread)) else None
     held: dict[int, HeldSocket] = {}
     owners: dict[int, int] = {}
     downloads = set()
     for process in live:
+        counts = process.role is not Role.IGNORED
         for number, target in open_files.get(process.pid, {}).items():
-            if (inode := descriptors.socket_inode(target)) is not None and inode not in held:
-                held[inode] = HeldSocket(
-                    Descriptor(directories[process.pid], number), process.role is not Role.IGNORED
-                )
-                owners[inode] = process.pid
-            elif process.role is not Role.IGNORED and descriptors.is_partial_download(target):
-                downloads.add(PartialDownload(process.pid, descriptors.is_huggingface_download(target)))
+            if (inode := descriptors.socket_inode(target)) is None:
+                if counts and descriptors.is_partial_download(target):
+                    downloads.add(PartialDownload(process.pid, descriptors.is_huggingface_download(target)))
+            elif inode not in held:
+                held[inode] = HeldSocket(Descriptor(directories[process.pid], number), counts)
+                if counts:
+                    owners[inode] = process.pid
 
     rows = attempt(lambda: _tcp_rows(proc, held))
     sockets: tuple[Socket, ...] | Unreadable
@@ -75,23 +83,25 @@ def inspect(proc: Proc, listing: Listing, processes: Sequence[Process], main: in
     if isinstance(rows, Unreadable):
         sockets = connections = rows
     else:
-        sockets = _sockets(rows, {inode: pid for inode, pid in owners.items() if held[inode].counted})
+        sockets = _sockets(rows, owners)
         connections = {row.inode: held[row.inode] for row in rows if row.state != "LISTEN"}
-        if denied:
+        if problem:
             # What could be read may still name a cause, but it cannot vouch for the whole workload's traffic.
-            sockets, connections = sockets or DENIED, DENIED
+            sockets, connections = sockets or problem, problem
+    detail = Detail(sockets=sockets, partial_downloads=tuple(sorted(downloads)))
+    if working:
+        return Inspection(detail, connections)
 
     standard_input = open_files.get(main or (counted[0].pid if counted else 0), {}).get(0)
     readers = {
         pid for pid, targets in open_files.items() if standard_input and targets.get(0) == standard_input
     }
     threads = _with_system_calls(proc, threads, readers)
-    detail = Detail(
+    detail = replace(
+        detail,
         threads=tuple(threads),
-        sockets=sockets,
-        partial_downloads=tuple(sorted(downloads)),
         lock_waits=_lock_waits(proc, threads),
-        waits_denied=DENIED if denied else None if has_wchan else _NO_WCHAN,
+        waits_denied=DENIED if problem == DENIED else None if has_wchan else _NO_WCHAN,
     )
     return Inspection(detail, connections)
 
@@ -118,6 +128,9 @@ def _directory(process: Process, threads: Sequence[Thread]) -> str:
 def _tcp_rows(proc: Proc, held: Mapping[int, HeldSocket]) -> list[TcpRow]:
     if not held:
         return []
+    if len(held) > limits.MOST_SOCKETS:
+        excess = limits.too_many("sockets", limits.MOST_SOCKETS)
+        raise ReadError(excess.why, excess.mend)
     directory = next(iter(held.values())).descriptor.directory
     tcp, tcp6 = f"{directory}/net/tcp", f"{directory}/net/tcp6"
     texts = proc.read([tcp, tcp6])

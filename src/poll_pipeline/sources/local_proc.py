@@ -7,11 +7,12 @@ import platform
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 from poll_pipeline.probes.uptime import parse_uptime
 from poll_pipeline.sample import Traffic, Unreadable
-from poll_pipeline.sources import socket_counters
+from poll_pipeline.sources import limits, socket_counters
 from poll_pipeline.sources.kernel_files import open_kernel_file
 from poll_pipeline.sources.machine import (
     DENIED,
@@ -73,10 +74,14 @@ class LocalProc:
         self, directories: Sequence[str], numbers: Sequence[int] | None = None
     ) -> dict[str, dict[int, str] | Unreadable]:
         found: dict[str, dict[int, str] | Unreadable] = {}
+        allowance = limits.MOST_DESCRIPTORS
         for directory in directories:
             base, targets = f"{self._root}/{directory}/fd", {}
             try:
-                for number in numbers or map(int, os.listdir(base)):
+                listed = numbers or _numbers_in(base, allowance + 1)
+                if (allowance := allowance - len(listed)) < 0:
+                    return dict.fromkeys(directories, limits.too_many("open files", limits.MOST_DESCRIPTORS))
+                for number in listed:
                     with contextlib.suppress(FileNotFoundError):
                         targets[number] = os.readlink(f"{base}/{number}")
                 found[directory] = targets
@@ -151,6 +156,11 @@ class LocalProc:
             # Out of descriptors or memory. To pass over it would make a live process look gone.
             raise ReadError(f"cannot read {self._root}/{path}: {error.strerror}") from None
         return data.decode(errors="surrogateescape")
+
+
+def _numbers_in(directory: str, most: int) -> list[int]:
+    with os.scandir(directory) as entries:
+        return [int(entry.name) for entry in islice(entries, most)]
 
 
 def _rest(descriptor: int, path: str) -> bytes:

@@ -11,6 +11,7 @@ from poll_pipeline.probes.descriptors import parse_ls
 from poll_pipeline.probes.tcp_info import parse_ss
 from poll_pipeline.probes.uptime import parse_uptime
 from poll_pipeline.sample import Traffic, Unreadable
+from poll_pipeline.sources import limits
 from poll_pipeline.sources.machine import (
     DENIED,
     Descriptor,
@@ -106,6 +107,8 @@ class ShellProc:
         paths = " ".join(f"/proc/{directory}/fd" for directory in directories)
         # -q keeps a new line in a name from forging an entry. busybox does so unasked, and may lack -q.
         (output,) = self._shell.text(f"ls -ln{'q' if self.has('ls-q') else ''} {paths} /proc/self/ns")
+        if output.count("\nl") > limits.MOST_DESCRIPTORS:
+            return dict.fromkeys(directories, limits.too_many("open files", limits.MOST_DESCRIPTORS))
         _, *sections = re.split(r"^/proc/(\S+?)/(?:fd|ns):$", output, flags=re.MULTILINE)
         if "self" not in sections[::2]:
             # No listing at all must not pass for a process with nothing open.

@@ -48,9 +48,14 @@ class CpuTrack(Track):
             state = SignalState.ADVANCING
         else:
             state = SignalState.WEAK if (cores or 0) >= settings.cpu_floor_min else SignalState.FLAT
-        return self._marked(
+        track = self._marked(
             tick, state, cores=cores, floor=floor, running_max=running_max, recent=recent, runnable=runnable
         )
+        detail = tick.readings.detail
+        if state is not SignalState.ADVANCING and detail and detail.waits_denied and not detail.threads:
+            # Any thread that went unread may be starved, so this counts against confidence as weak CPU does.
+            return track._marked(tick, SignalState.UNKNOWN, detail.waits_denied, weak_at=tick.clock)
+        return track
 
     def describe(self) -> str:
         if self.only_runnable:

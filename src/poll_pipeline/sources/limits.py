@@ -1,0 +1,11 @@
+"""How much of one workload a tick will read, so that a runaway cannot make it late or exhaust its memory."""
+
+from poll_pipeline.sample import Unreadable
+
+MOST_THREADS = 50_000
+MOST_DESCRIPTORS = 200_000
+MOST_SOCKETS = 120_000
+
+
+def too_many(things: str, most: int) -> Unreadable:
+    return Unreadable(f"it has over {most:,} {things}, which are not read", f"see whether it leaks {things}")
