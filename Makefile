@@ -5,12 +5,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: help demo test test-quick lint schema
+.PHONY: help demo test test-quick bench lint schema
 
 help:
 	@echo "make demo        watch real processes work, wedge and crash"
 	@echo "make test        all tests: quick, slow, then the cluster's (these need root)"
 	@echo "make test-quick  only the quick tests"
+	@echo "make bench       measure accuracy and cost into docs/benchmarks.md (needs root; BENCH=NAME picks)"
 	@echo "make lint        ruff, mypy and import-linter"
 	@echo "Options for pytest go in PYTEST_ARGS, as in: make test PYTEST_ARGS='-x -k wedge'"
 
@@ -22,6 +23,10 @@ test: $(VENV)/.torch
 
 test-quick: $(VENV)/.dev
 	$(BIN)/pytest -m "not slow and not cluster" $(PYTEST_ARGS)
+
+bench: $(VENV)/.torch
+	$(BIN)/python -m tests.cluster.harness install fuse3 prometheus-process-exporter
+	$(BIN)/python -m benchmarks $(BENCH)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

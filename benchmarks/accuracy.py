@@ -1,0 +1,138 @@
+"""Scores four detectors on the same recordings of the real-process catalog."""
+
+import itertools
+import statistics
+import tempfile
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks import page
+from benchmarks.detectors import DETECTORS, PollPipeline
+from poll_pipeline.recording import read_recording
+from tests.real.catalog import BATCHES, CASES, Case
+from tests.real.rig import ATTACH_POINTS, WINDOW, run_batch, time_of, why_not_runnable
+
+# The cases that the target was set for. Whatever else the catalog holds is scored apart.
+CORE = set(Path(__file__).with_name("core_cases.txt").read_text().split())
+HEADINGS = (
+    "detector",
+    "watched from",
+    "hangs caught",
+    "causes named rightly",
+    "false alarms, high",
+    "false alarms, low",
+    "windows to verdict, median (most)",
+)
+
+
+class Score(NamedTuple):
+    case: Case
+    caught: bool
+    named: bool
+    # The confidence of the worst alarm on a healthy workload.
+    false_alarm: str | None
+    # From the last progress to the alarm that then stood, in windows.
+    delay: float | None
+
+
+@cache
+def samples_by_pid(recording):
+    found = defaultdict(list)
+    for _, sample, settings in read_recording(recording, {}):
+        found[sample.workload.pid].append((sample, settings))
+    return found
+
+
+def score(detector, case, seen):
+    # The detector sees every sample, but is scored only from the moment that the workload began.
+    said = [
+        (s.time, detector.observe(s, settings)) for s, settings in samples_by_pid(seen.recording)[seen.pid]
+    ]
+    said = [(time, alarm) for time, alarm in said if time >= time_of(seen.verdicts[0])]
+    if not case.hung:
+        confidences = {alarm.confidence for _, alarm in said if alarm}
+        return Score(case, False, False, next((c for c in ("high", "low") if c in confidences), None), None)
+    standing = list(itertools.takewhile(lambda entry: entry[1], reversed(said)))
+    if not standing:
+        return Score(case, False, False, None, None)
+    (time, alarm), truth = standing[-1], case.from_start
+    named = alarm.status == truth.status and truth.reason in (None, alarm.reason)
+    return Score(case, True, named, None, (time - seen.quiet_at) / WINDOW if seen.quiet_at else None)
+
+
+def row(detector, attach_point, scores):
+    hangs = sum(one.case.hung for one in scores)
+    caught = sum(one.caught for one in scores)
+    # A watcher that came late is slow for that reason, whatever its rule.
+    delays = [one.delay for one in scores if one.delay is not None and attach_point == "start"]
+    return (
+        detector.name,
+        attach_point,
+        f"{caught} of {hangs}",
+        f"{sum(one.named for one in scores)} of {caught}",
+        *(
+            f"{sum(s.false_alarm == level for s in scores)} of {len(scores) - hangs}"
+            for level in ("high", "low")
+        ),
+        f"{statistics.median(delays):.2f} ({max(delays):.2f})" if delays else "",
+    )
+
+
+def report(observations):
+    core, added = defaultdict(list), defaultdict(list)
+    for detector, point in itertools.product(DETECTORS, ATTACH_POINTS):
+        for case in (case for case in CASES if (case, point) in observations):
+            scores = core if name_of(case) in CORE else added
+            scores[detector, point].append(score(detector(), case, observations[case, point]))
+
+    def ours(condition):
+        scores = (one for point in ATTACH_POINTS for one in core[PollPipeline, point])
+        return sorted({name_of(one.case) for one in scores if condition(one)})
+
+    missed = ours(lambda one: one.case.hung and not one.caught)
+    paged = ours(lambda one: one.false_alarm == "high")
+    parts = [
+        page.table(HEADINGS, [row(*key, scores) for key, scores in core.items()]),
+        page.against_targets(
+            (
+                "hangs that poll-pipeline missed",
+                listed(missed),
+                "only `spin-loop`",
+                set(missed) <= {"spin-loop"},
+            ),
+            ("its false alarms of high confidence", listed(paged), "none", not paged),
+            ("its false alarms of low confidence", listed(ours(lambda one: one.false_alarm == "low"))),
+            ("causes that it misnamed", listed(ours(lambda one: one.caught and not one.named))),
+        ),
+    ]
+    if added:
+        names = [name_of(one.case) for one in added[PollPipeline, "start"]]
+        parts += [f"Added workloads: {listed(names)}.\n"]
+        parts += [page.table(HEADINGS, [row(*key, scores) for key, scores in added.items()])]
+    if skipped := [name_of(case) for case in CASES if (case, "start") not in observations]:
+        parts += [f"Not measured, since this machine cannot run them: {listed(skipped)}.\n"]
+    return "\n".join(parts)
+
+
+def name_of(case):
+    """Its id, less any incident number."""
+    return case.id.partition("-#")[0]
+
+
+def listed(names):
+    return ", ".join(f"`{name}`" for name in names) or "none"
+
+
+def measure(batches=BATCHES):
+    with tempfile.TemporaryDirectory() as scratch:
+        observations = {}
+        for name in batches:
+            (directory := Path(scratch, name)).mkdir()
+            observations |= run_batch([c for c in BATCHES[name] if not why_not_runnable(c)], directory)
+        return report(observations)
+
+
+if __name__ == "__main__":
+    print(measure())

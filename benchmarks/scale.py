@@ -1,0 +1,130 @@
+"""A tick's time and the watcher's memory, at a usual size and at ten times that."""
+
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import NamedTuple
+
+from benchmarks import crowd, page
+from benchmarks.meters import memory, timed
+from poll_pipeline.settings import Settings
+from poll_pipeline.sources.local import LocalTargets
+from poll_pipeline.watcher import Watcher
+
+INTERVAL = Settings().interval
+TICKS = 3
+# Timing is noisy, and ten times the data no longer fits the processor's caches.
+ALLOWANCE = 1.25
+
+
+class Cost(NamedTuple):
+    seconds: float
+    longest: float
+    # Above that of a watcher that has yet to probe.
+    memory: int
+    blind: str
+
+
+def _watch(pid, settings, log=None, bytes_a_tick=0):
+    settings, durations, verdicts = Settings(**settings), [], []
+    with Watcher(LocalTargets([pid], settings), settings) as watcher:
+        before = memory()
+        for tick in range(1 + TICKS):
+            if log:
+                _append(log, bytes_a_tick, tick)
+            time.sleep(0.05)
+            durations.append(timed(lambda: verdicts.extend(judged.verdict for judged in watcher.tick())))
+    assert len(verdicts) == len(durations), "a tick gave no verdict"
+    blind = "; ".join(f"`{one.signal}`: {one.why}" for one in verdicts[-1].evidence.blind)
+    return Cost(statistics.median(durations[1:]), max(durations), memory() - before, blind)
+
+
+def _append(log, size, tick):
+    line = (
+        "2026-01-01 12:00:00,000 INFO epoch {:3} step {:9} loss 0.4321 lr 3.0e-04 1234.5 tokens/s eta 1h2m\n"
+    )
+    with open(log, "a") as file:
+        file.writelines(line.format(tick, step) for step in range(size // len(line.format(0, 0))))
+
+
+def watch(pid, *log, **settings):
+    """In a new process, whose peak memory is this watch's alone."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_watch, pid, settings, *log).result()
+
+
+def threads(count):
+    with crowd.crowds(processes=count // 20, threads=20) as mains:
+        crowd.stall(mains)
+        return watch(*mains)
+
+
+def sockets(count):
+    with crowd.crowds(processes=10, sockets=count // 10) as mains:
+        crowd.stall(mains)
+        return watch(*mains)
+
+
+def log(megabytes_a_minute):
+    with crowd.crowds() as mains, tempfile.NamedTemporaryFile() as file:
+        return watch(*mains, file.name, int(megabytes_a_minute * 1e6 * INTERVAL / 60), log_globs=[file.name])
+
+
+def globs(counts):
+    """For each count of files, a glob that matches ten of them and one that matches all."""
+    with crowd.crowds() as mains, tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+        for number in range(10):
+            os.mknod(f"{directory}/{number}.ckpt")
+        for made, count in zip((10, *counts), counts, strict=False):
+            for number in range(made, count):
+                os.mknod(f"{directory}/{number}.jpg")
+            yield [watch(*mains, output_globs=[f"{directory}/{glob}"]) for glob in ("*.ckpt", "*")]
+
+
+def most_threads():
+    """40,000, unless that would use up the machine's PIDs. A thread takes one in each outer namespace."""
+    return min(40_000, int(os.environ["OUTER_PID_MAX"]) * 3 // 4000 * 1000)
+
+
+def row(subject, sizes, costs):
+    small, large = costs
+    most = ALLOWANCE * sizes[1] / sizes[0]
+    # The first mebibytes go to threads and buffers, whatever the size.
+    proportionate = large.seconds <= most * small.seconds and large.memory <= most * max(
+        small.memory, page.MIB
+    )
+    return (
+        subject,
+        f"{sizes[0]:,} → {sizes[1]:,}",
+        " → ".join(page.milliseconds(cost.seconds) for cost in costs),
+        " → ".join(page.mebibytes(cost.memory) for cost in costs),
+        large.blind or "nothing",
+        page.met(proportionate and large.longest < INTERVAL),
+    )
+
+
+def measure(shrink=1):
+    def sizes(largest):
+        return largest // shrink // 10, largest // shrink
+
+    rows = [
+        row(subject, sizes(largest), [cost(size) for size in sizes(largest)])
+        for subject, largest, cost in (
+            ("threads, 20 to a process", most_threads(), threads),
+            ("sockets", 100_000, sockets),
+            ("MB of log a minute", 100, log),
+        )
+    ]
+    files = sizes(1_000_000)
+    few, every = zip(*globs(files), strict=True)
+    rows += [row("files, a glob matching ten", files, few), row("files, a glob matching all", files, every)]
+    return page.table(
+        ("what grows", "size", "a tick", "added memory", "unknown at the larger size", "met"), rows
+    )
+
+
+if __name__ == "__main__":
+    print(measure())
