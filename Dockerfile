@@ -1,4 +1,4 @@
-# Any image with Python 3.11 or newer, its venv module, and sh (through which nvidia-smi is run).
+# Any image with Python 3.11 or newer, its venv module, libstdc++ (for re2) and sh (which runs nvidia-smi).
 ARG BASE_IMAGE=python:3.11-slim
 
 FROM ${BASE_IMAGE} AS dependencies
@@ -8,7 +8,8 @@ COPY requirements/build.txt requirements/runtime.txt /requirements/
 RUN python3 -m venv /opt/tools \
  && /opt/tools/bin/pip install --requirement /requirements/build.txt \
  && python3 -m venv --without-pip /opt/poll-pipeline \
- && /opt/tools/bin/pip --python /opt/poll-pipeline/bin/python install --requirement /requirements/runtime.txt
+ && /opt/tools/bin/pip --python /opt/poll-pipeline/bin/python install --requirement /requirements/runtime.txt \
+ && /opt/poll-pipeline/bin/python -c 'import re2'
 
 FROM dependencies AS package
 WORKDIR /source

@@ -13,7 +13,11 @@ BUSYBOX = "localhost/test-busybox:1"
 PYTHON = "localhost/test-python:1"
 NO_SHELL = "localhost/test-no-shell:1"
 
-PYTHON_PACKAGES = ["python3", "python3-venv", "python-is-python3", "ca-certificates", "procps", "nano"]
+PYTHON_PACKAGES = [
+    *("python3", "python3-venv", "python-is-python3", "ca-certificates", "procps", "nano"),
+    # google-re2 links against it. The official Python images have it too.
+    "libstdc++6",
+]
 SHELLS = ["sh", "dash", "bash", "rbash"]
 
 # An edit to this file makes the cached archives stale.
