@@ -98,6 +98,16 @@ def test_a_peer_whose_verdict_has_gone_stale_vouches_for_nobody():
     assert Ring().run(WINDOW + 60, None, QUIET, QUIET).status == "stalled"
 
 
+@pytest.mark.parametrize("probe", ["slow", "failed"])
+def test_a_lapse_in_probing_the_working_peer_does_not_stall_those_that_wait(probe):
+    ring = Ring()
+    ring.run(2 * WINDOW, COMPUTES, QUIET, QUIET)
+    if probe == "failed":
+        ring[0].judge(UNREADABLE)
+    ring.run(300, None, QUIET, QUIET)
+    assert [verdict.reason for verdict in ring.verdicts[1:]] == ["waiting-on-peer"] * 2
+
+
 def test_a_deadlock_of_all_blames_nobody():
     ring = Ring()
     assert ring.run(WINDOW + 60, QUIET, QUIET, QUIET).summary == "No rank stands out."

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median
 
-from poll_pipeline.fleet.terms import is_quiet
+from poll_pipeline.fleet.terms import advances, is_quiet
 from poll_pipeline.sample import Membership
 from poll_pipeline.verdict import Verdict
 
@@ -31,6 +31,8 @@ class Track:
     rank: str | None
     seen_at: float
     previous: Verdict | None = None
+    # When it was last seen to advance.
+    worked_at: float | None = None
     # The verdict is new on this step.
     fresh: bool = True
     # How many verdicts it has had since its container started, or None if that was before the watching.
@@ -100,6 +102,7 @@ class GangHistory:
             verdict=verdict,
             seen_at=now,
             previous=before.verdict,
+            worked_at=now if advances(verdict) else before.worked_at,
             fresh=True,
             age=0 if restarted else None if before.age is None else before.age + 1,
             talks_to=peers or before.talks_to,

@@ -7,17 +7,13 @@ from poll_pipeline.fleet.history import GangHistory, Track
 from poll_pipeline.fleet.terms import advances, cause, is_at_fault, is_quiet, is_wedged
 from poll_pipeline.verdict import Confidence, Status, Verdict
 
-# In slacks. The verdict of an agent that was lost must not vouch for a gang for ever.
-_STALE_AFTER = 3
+# In slacks. A slow probe must not turn a gang `stalled`, and a lost agent must not vouch for it for ever.
+_STALE_AFTER = 20
 
 
 def latest_worker(history: GangHistory, now: float, slack: float) -> Track | None:
     """The member that worked last, of those that are still `running` by their own window."""
-    workers = [
-        track
-        for track in history.tracks.values()
-        if now - track.seen_at <= _STALE_AFTER * slack and (advances(track.verdict) or _pauses(track.verdict))
-    ]
+    workers = [track for track in history.tracks.values() if _vouches(track, now - _STALE_AFTER * slack)]
     return max(workers, key=lambda track: (advances(track.verdict), track.quiet_since), default=None)
 
 
@@ -52,6 +48,12 @@ def as_waiting(verdict: Verdict, worker: Track) -> Verdict:
         suspect=None,
         remedy=None,
     )
+
+
+def _vouches(track: Track, stale_before: float) -> bool:
+    if track.verdict.reason == "probe-failed":
+        return track.worked_at is not None and track.worked_at >= stale_before
+    return track.seen_at >= stale_before and (advances(track.verdict) or _pauses(track.verdict))
 
 
 def _pauses(verdict: Verdict) -> bool:
