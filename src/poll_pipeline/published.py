@@ -32,6 +32,8 @@ from poll_pipeline.verdict import (
 )
 
 VERDICT_ANNOTATION = f"{ANNOTATION_PREFIX}verdict"
+# The controller's word on a gang's member. It has the same form, and names the controller's Lease.
+GANG_ANNOTATION = f"{ANNOTATION_PREFIX}gang-verdict"
 WATCH_LABEL = f"{ANNOTATION_PREFIX}watch"
 _LEASE_READERS = 8
 
@@ -55,9 +57,9 @@ class _Origin:
 _ORIGIN = TypeAdapter(_Origin)
 
 
-def read_publication(pod: Pod) -> Publication | None:
+def read_publication(pod: Pod, annotation: str = VERDICT_ANNOTATION) -> Publication | None:
     """None if the annotation is missing or malformed, or was copied from another pod."""
-    text = pod.annotations.get(VERDICT_ANNOTATION, "")
+    text = pod.annotations.get(annotation, "")
     try:
         verdict, agent = verdict_adapter().validate_json(text), _ORIGIN.validate_json(text).agent
     except ValidationError:
@@ -93,7 +95,19 @@ def standing_verdict(
         mend = "See why the agent is down. The job itself may be well."
     else:
         return verdict
-    doubted = _unknown(pod, reason, f"{summary} The last verdict was {verdict.status}.", mend, since, now)
+    return _doubted(pod, verdict, reason, summary, mend, since, now)
+
+
+def unconfirmed(pod: Pod, verdict: Verdict, why: str, now: float) -> Verdict:
+    """In place of a published verdict that its agent has not borne out."""
+    mend = "See that the controller can reach the pod's agent, and that nothing else writes the annotation."
+    return _doubted(pod, verdict, "agent-unconfirmed", why, mend, now, now)
+
+
+def _doubted(
+    pod: Pod, verdict: Verdict, reason: str, why: str, mend: str, since: float, now: float
+) -> Verdict:
+    doubted = _unknown(pod, reason, f"{why} The last verdict was {verdict.status}.", mend, since, now)
     return replace(doubted, workload=verdict.workload, restarts=verdict.restarts, last_exit=verdict.last_exit)
 
 

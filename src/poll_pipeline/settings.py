@@ -39,7 +39,7 @@ TENANT_SETTINGS = frozenset(
     }
 )  # fmt: skip
 # Annotations under the prefix that carry something other than a setting.
-_OTHER_ANNOTATIONS = frozenset({"verdict", "watch", "gang", "recover"})
+_OTHER_ANNOTATIONS = frozenset({"verdict", "watch", "gang", "gang_verdict", "recover"})
 # The kubelet injects variables of these forms for each Service whose name starts with poll-pipeline.
 _SERVICE_LINK = re.compile(r"(^|_)(SERVICE_HOST|SERVICE_PORT(_.*)?|PORT(_\d+_(TCP|UDP|SCTP).*)?)$")
 
@@ -151,6 +151,8 @@ class Settings(BaseSettings):
     retain: Annotated[Duration, Field(ge=0, le=7 * 86400)] = 600.0
     # An agent that misses three renewals is lost.
     lease_interval: Annotated[Duration, Field(ge=1, le=3600)] = 60.0
+    # A controller that was killed is replaced after this long. Kubernetes' own controllers use the same.
+    takeover_after: Annotated[Duration, Field(ge=1, le=3600)] = 15.0
     # The URL of a chat service's webhook is itself a credential.
     webhook_url: _Url | None = Field(default=None, repr=False)
     webhook_secret: SecretStr | None = None

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from poll_pipeline.cli import check, demo, doctor, replay, run, serve, simulate, status, watch
+from poll_pipeline.cli import check, controller, demo, doctor, replay, run, serve, simulate, status, watch
 from poll_pipeline.errors import ToolError, UsageError
 from poll_pipeline.text import printable
 
@@ -29,6 +29,7 @@ app.command()(replay.replay)
 app.command()(demo.demo)
 app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(serve.serve)
+app.command()(controller.controller)
 app.command()(status.status)
 app.command()(simulate.simulate)
 

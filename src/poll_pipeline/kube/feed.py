@@ -35,7 +35,10 @@ class PodFeed:
         name: str | None = None,
         labels: str | None = None,
         fields: str | None = None,
+        keep: Callable[[Json], Pod] = Pod,
     ) -> None:
+        """`keep` makes what is held of each pod, for a reader of thousands that needs little of each."""
+        self._keep = keep
         self.kube = kube
         self._namespace = namespace
         self._name = name
@@ -50,6 +53,8 @@ class PodFeed:
         self._version: str | None = None
         self._stopped = threading.Event()
         self.synced = False
+        # Rises with each change to the records.
+        self.changes = 0
         # Why the records may be out of date.
         self.error: ApiError | None = None
 
@@ -137,7 +142,7 @@ class PodFeed:
 
     def _update(self, raw: Json, *, gone: bool = False) -> str:
         raw["metadata"].pop("managedFields", None)
-        pod = Pod(raw)
+        pod = self._keep(raw)
         with self._changed:
             if pod.uid not in self._records:
                 self._records[pod.uid] = PodRecord(pod)
@@ -146,5 +151,6 @@ class PodFeed:
             if pod.disruption is None:
                 record.undisturbed = pod
             record.pod, record.gone = pod, gone
+            self.changes += 1
             self._changed.notify_all()
         return pod.uid

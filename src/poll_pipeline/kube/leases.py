@@ -1,6 +1,7 @@
-"""The Lease by which an agent shows that it is alive, and where it can be asked."""
+"""Leases: an agent's shows that it is alive and where it can be asked, and a controller's who leads."""
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,6 +14,7 @@ from poll_pipeline.pod import Json, seconds
 
 _GROUP = "coordination.k8s.io/v1"
 _LABEL = "poll-pipeline/agent"
+_CONTROLLER_LABEL = "poll-pipeline/controller"
 _ADDRESS = "poll-pipeline/address"
 _VOUCHERS = "poll-pipeline/stalls"
 _MISSED_RENEWALS = 3
@@ -41,15 +43,19 @@ class Lease:
     vouchers: frozenset[str]
 
 
+@dataclass(frozen=True, slots=True)
+class Claim:
+    # Empty once its holder has given it up.
+    holder: str
+    duration: float
+    version: str
+
+
 def read_lease(kube: Kube, name: LeaseName) -> Lease | None:
-    """None if there is none, or if it is not an agent's."""
-    try:
-        raw = kube.get(name.path)
-    except ApiError as error:
-        if error.status == 404:
-            return None
-        raise
-    return _parse(raw) if _LABEL in raw["metadata"].get("labels", {}) else None
+    """None if there is none, or if it is neither an agent's nor a controller's."""
+    raw = _get(kube, name)
+    ours = raw and raw["metadata"].get("labels", {}).keys() & {_LABEL, _CONTROLLER_LABEL}
+    return _parse(raw) if raw and ours else None
 
 
 def renew_lease(
@@ -70,7 +76,7 @@ def renew_lease(
         "spec": {
             "holderIdentity": holder,
             "leaseDurationSeconds": math.ceil(_MISSED_RENEWALS * interval),
-            "renewTime": f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}",
+            "renewTime": _now(),
         },
     }
     try:
@@ -81,19 +87,65 @@ def renew_lease(
     return _parse(kube.request("POST", resource_path(name.namespace, "leases", group=_GROUP), body=body))
 
 
+def list_leases(kube: Kube, namespace: str) -> dict[str, Lease]:
+    """The agents' Leases, by name."""
+    return {raw["metadata"]["name"]: _parse(raw) for raw in _agents_leases(kube, namespace)}
+
+
 def delete_leases(kube: Kube, namespace: str, *, expired_before: float) -> None:
     """Remove the Leases of agents that are long gone, as with their nodes."""
+    for raw in _agents_leases(kube, namespace):
+        if _parse(raw).expires < expired_before:
+            # Its agent may have come back since the listing, or another may have been quicker.
+            unchanged = {"preconditions": {"resourceVersion": raw["metadata"]["resourceVersion"]}}
+            with suppress(ApiError):
+                kube.request("DELETE", LeaseName(namespace, raw["metadata"]["name"]).path, body=unchanged)
+
+
+def read_claim(kube: Kube, name: LeaseName) -> Claim | None:
+    """Who holds a controller's Lease. None if there is no such Lease."""
+    raw = _get(kube, name)
+    return _parse_claim(raw) if raw else None
+
+
+def write_claim(kube: Kube, name: LeaseName, holder: str, duration: float, *, over: Claim | None) -> Claim:
+    """Take, renew or, with no holder, give up a controller's Lease. It fails if `over` is out of date."""
+    metadata: Json = {"name": name.lease, "labels": {_CONTROLLER_LABEL: "true"}}
+    spec = {"holderIdentity": holder, "leaseDurationSeconds": math.ceil(duration), "renewTime": _now()}
+    body = {"metadata": metadata, "spec": spec}
+    if over is None:
+        path = resource_path(name.namespace, "leases", group=_GROUP)
+        return _parse_claim(kube.request("POST", path, body=body))
+    metadata["resourceVersion"] = over.version
+    return _parse_claim(kube.patch(name.path, body))
+
+
+def _get(kube: Kube, name: LeaseName) -> Json | None:
+    try:
+        return kube.get(name.path)
+    except ApiError as error:
+        if error.status == 404:
+            return None
+        raise
+
+
+def _agents_leases(kube: Kube, namespace: str) -> Iterator[Json]:
     path, token = resource_path(namespace, "leases", group=_GROUP), None
     while True:
         page = kube.get(path, {"labelSelector": _LABEL, "limit": _PAGE, "continue": token})
-        for raw in page["items"]:
-            if _parse(raw).expires < expired_before:
-                # Its agent may have come back since the listing, or another may have been quicker.
-                unchanged = {"preconditions": {"resourceVersion": raw["metadata"]["resourceVersion"]}}
-                with suppress(ApiError):
-                    kube.request("DELETE", LeaseName(namespace, raw["metadata"]["name"]).path, body=unchanged)
+        yield from page["items"]
         if not (token := page["metadata"].get("continue")):
             return
+
+
+def _now() -> str:
+    return f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
+
+
+def _parse_claim(raw: Json) -> Claim:
+    spec = raw.get("spec", {})
+    holder, duration = spec.get("holderIdentity", ""), spec.get("leaseDurationSeconds", 0)
+    return Claim(holder, duration, raw["metadata"]["resourceVersion"])
 
 
 def _parse(raw: Json) -> Lease:

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 from urllib.parse import unquote
 
 from prometheus_client import CollectorRegistry, generate_latest
 
 from poll_pipeline.errors import ToolError, UsageError
-from poll_pipeline.sinks.roster import Roster
+from poll_pipeline.verdict import Verdict
 
 _log = logging.getLogger(__name__)
 _METRICS, _JSON = "text/plain; version=0.0.4; charset=utf-8", "application/json"
@@ -27,9 +27,15 @@ class Answer(NamedTuple):
     content_type: str = "text/plain; charset=utf-8"
 
 
+class Verdicts(Protocol):
+    def verdicts(self) -> list[Verdict]: ...
+
+    def verdict(self, namespace: str, pod: str) -> Verdict | None: ...
+
+
 @dataclass(frozen=True, slots=True)
 class Routes:
-    roster: Roster
+    roster: Verdicts
     registry: CollectorRegistry
     healthy: Callable[[], bool]
     ready: Callable[[], bool]

@@ -1,0 +1,44 @@
+import os
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from poll_pipeline.cli.options import AllNamespaces, Config, Context, Kubeconfig, Namespace, Selector
+
+if TYPE_CHECKING:
+    from poll_pipeline.controller.view import DutyMaker
+
+
+def controller(
+    listen: Annotated[str, Option(metavar="HOST:PORT", help="Where to serve HTTP.")] = "0.0.0.0:9754",
+    selector: Selector = "poll-pipeline/watch=true",
+    namespace: Namespace = None,
+    all_namespaces: AllNamespaces = False,
+    context: Context = None,
+    kubeconfig: Kubeconfig = None,
+    config: Config = None,
+) -> None:
+    """Run the controller: it judges gangs, and serves the whole fleet's verdicts."""
+    from poll_pipeline.agent.logs import log_as_json
+    from poll_pipeline.agent.termination import Termination
+
+    termination = Termination()
+    log_as_json()
+
+    from poll_pipeline.agent.options import Options
+    from poll_pipeline.controller.serving import serve_controller
+    from poll_pipeline.settings import load_settings
+
+    duties: list[DutyMaker] = []
+    options = Options(
+        mode="controller",
+        listen=listen,
+        selector=selector or "",
+        namespace=namespace,
+        all_namespaces=all_namespaces,
+        kubeconfig=kubeconfig,
+        context=context,
+    )
+    serve_controller(options, load_settings(config), termination, duties)
+    # Python would wait for the threads that are still calling agents.
+    os._exit(0)

@@ -1,0 +1,1 @@
+"""The controller: one view of the whole fleet, and the only judge of gangs."""

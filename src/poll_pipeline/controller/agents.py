@@ -1,0 +1,155 @@
+"""The agents that the controller trusts, and what they have answered.
+
+Only those who may write Leases in the controller's own namespace decide which addresses it calls.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from urllib.parse import quote
+
+import urllib3
+from pydantic import TypeAdapter
+
+from poll_pipeline.kube.client import ApiError, Kube
+from poll_pipeline.kube.leases import Lease, LeaseName, list_leases
+from poll_pipeline.pod import Pod
+from poll_pipeline.settings import Settings
+from poll_pipeline.verdict import Verdict, verdict_adapter
+
+_log = logging.getLogger(__name__)
+_VERDICTS = TypeAdapter(list[Verdict])
+_LARGEST_ANSWER = 64 << 20
+# Agents that are down hold a thread each until the timeout.
+_CALLERS = 32
+# However often a tenant rewrites an annotation, nobody is asked more often than this.
+_LEAST_PAUSE = 0.5
+_MISSED_ANSWERS = 3
+
+
+class NoAnswerError(Exception):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    """The Leases at one moment. Their expiry is judged at that moment, so an old listing loses no agent."""
+
+    leases: Mapping[str, Lease] = field(default_factory=dict)
+    time: float = 0.0
+    # By the monotonic clock.
+    asked_at: float = -math.inf
+    error: ApiError | None = None
+
+    def address(self, name: str) -> str | None:
+        lease = self.leases.get(name)
+        return lease.address if lease and lease.expires >= self.time else None
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    # By the pod's uid. They outlast a failure or two.
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    # By the monotonic clock.
+    asked_at: float = -math.inf
+    failures: int = 0
+
+
+@dataclass(slots=True)
+class Question:
+    uids: set[str] = field(default_factory=set)
+    # When one of these pods last changed, by the monotonic clock.
+    changed_at: float = -math.inf
+
+
+class Agents:
+    """No call but `confirm` waits for the network. Answers show in `listing` and `replies` as they come."""
+
+    def __init__(self, kube: Kube, namespace: str, settings: Settings) -> None:
+        self.namespace = namespace
+        self.listing = Listing()
+        self.replies: dict[str, Reply] = {}
+        # Differs after each answer.
+        self.changed_at = 0.0
+        self._kube = kube
+        self._interval = settings.interval
+        self._http = urllib3.PoolManager(retries=False, timeout=settings.probe_timeout)
+        self._lister, self._callers = ThreadPoolExecutor(1), ThreadPoolExecutor(_CALLERS)
+        self._listing_call: Future[None] | None = None
+        self._calls: dict[str, Future[None]] = {}
+
+    def trusts(self, name: LeaseName) -> bool:
+        return name.namespace == self.namespace
+
+    def list_if_due(self, missed_at: float) -> None:
+        """`missed_at`: when a pod was last seen to name a Lease that the listing lacks."""
+        idle = self._listing_call is None or self._listing_call.done()
+        if idle and self._is_due(self.listing.asked_at, missed_at):
+            self._listing_call = self._lister.submit(self._list)
+
+    def ask_if_due(self, questions: Mapping[str, Question]) -> None:
+        """One request to each of these agents, by its Lease's name. What others have said is dropped."""
+        self._calls = {name: call for name, call in self._calls.items() if not call.done()}
+        for name in self.replies.copy().keys() - questions.keys():
+            del self.replies[name]
+        for name, question in questions.items():
+            last = self.replies.get(name, Reply())
+            if name not in self._calls and self._is_due(last.asked_at, question.changed_at):
+                self._calls[name] = self._callers.submit(self._ask, name, question.uids, last)
+
+    def confirm(self, agent: str, pod: Pod) -> Verdict | None:
+        path = f"/verdicts/{quote(pod.namespace, safe='')}/{quote(pod.name, safe='')}"
+        try:
+            verdict = verdict_adapter().validate_json(self._get(agent, path))
+        except (NoAnswerError, ValueError):
+            return None
+        return verdict if is_about(verdict, pod) else None
+
+    def _is_due(self, asked_at: float, changed_at: float) -> bool:
+        pause = min(_LEAST_PAUSE, self._interval) if changed_at > asked_at else self._interval
+        return time.monotonic() - asked_at >= pause
+
+    def _list(self) -> None:
+        now, asked_at = time.time(), time.monotonic()
+        try:
+            self.listing = Listing(list_leases(self._kube, self.namespace), now, asked_at)
+        except ApiError as error:
+            if self.listing.error is None:
+                _log.warning("cannot list the agents' Leases: %s", error)
+            self.listing = Listing(self.listing.leases, self.listing.time, asked_at, error)
+        self.changed_at = time.monotonic()
+
+    def _ask(self, agent: str, uids: set[str], last: Reply) -> None:
+        asked_at = time.monotonic()
+        try:
+            verdicts = _VERDICTS.validate_json(self._get(agent, "/verdicts"))
+            reply = Reply({uid: v for v in verdicts if (uid := v.workload.uid or "") in uids}, asked_at)
+        except (NoAnswerError, ValueError) as error:
+            if not last.failures:
+                why = error if isinstance(error, NoAnswerError) else "its answer is not a list of verdicts"
+                _log.warning("cannot ask the agent %s: %s", agent, why)
+            failures = last.failures + 1
+            reply = Reply(last.verdicts if failures < _MISSED_ANSWERS else {}, asked_at, failures)
+        self.replies[agent] = reply
+        self.changed_at = time.monotonic()
+
+    def _get(self, agent: str, path: str) -> bytes:
+        if (address := self.listing.address(agent)) is None:
+            raise NoAnswerError("its Lease gives no address")
+        try:
+            with self._http.request("GET", address + path, preload_content=False, redirect=False) as response:
+                if response.status != 200:
+                    raise NoAnswerError(f"it answered with status {response.status}")
+                return bytes(response.read(_LARGEST_ANSWER))
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            raise NoAnswerError(f"no answer at {address} ({type(error).__name__})") from None
+
+
+def is_about(verdict: Verdict, pod: Pod) -> bool:
+    """Whether it is on this very pod, and on the container that the pod has now."""
+    container = pod.container(verdict.workload.container)
+    same_container = container is not None and container.id == verdict.workload.container_id
+    return verdict.workload.uid == pod.uid and same_container

@@ -1,0 +1,112 @@
+"""What is known of one pod: what its annotation claims, and what its agent says."""
+
+import math
+import time
+from collections.abc import Mapping
+
+from poll_pipeline.controller.agents import Agents, Listing, Reply, is_about
+from poll_pipeline.controller.pods import SeenPod
+from poll_pipeline.controller.view import GangKey
+from poll_pipeline.kube.feed import PodRecord
+from poll_pipeline.published import standing_verdict, unconfirmed
+from poll_pipeline.verdict import ENDINGS, Status, Verdict
+
+
+class Dossier:
+    __slots__ = ("_doubt", "agent", "answer", "confirmed", "pending", "pod", "published", "record")
+
+    def __init__(self, record: PodRecord) -> None:
+        assert isinstance(record.pod, SeenPod)
+        self.record = record
+        self.pod = record.pod
+        # The name of its agent's Lease, in the controller's own namespace.
+        self.agent: str | None = None
+        # The annotation's verdict, by the lost-agent rule.
+        self.published = standing_verdict(self.pod, None, None, time.time())
+        # The agent's own latest verdict on this pod, while it is asked for one.
+        self.answer: Verdict | None = None
+        self.confirmed = False
+        # Its agent has not been tried since the pod last changed.
+        self.pending = True
+        self._doubt: Verdict | None = None
+
+    @property
+    def gang(self) -> GangKey | None:
+        return GangKey(self.pod.namespace, self.pod.membership.name) if self.pod.membership else None
+
+    @property
+    def needs_asking(self) -> bool:
+        claim = self.pod.publication and self.pod.publication.verdict
+        return self.pod.membership is not None or not (claim and _is_plainly_healthy(claim))
+
+    @property
+    def borne_out(self) -> Verdict:
+        """The agent's answer, or else `unknown`. Nothing that a tenant wrote can pass for it."""
+        if self.answer:
+            return self.answer
+        if not self._stands_as_claimed:
+            return self.published
+        if self._doubt is None:
+            why = "Its agent has not confirmed the annotation."
+            self._doubt = unconfirmed(self.pod, self.published, why, time.time())
+        return self._doubt
+
+    @property
+    def believed(self) -> Verdict:
+        """As `borne_out`, but good news is taken on trust, and so is an end that the kubelet reports too."""
+        ended = self.pod.finished and self.published.status in ENDINGS
+        if self.answer is None and (ended or _is_plainly_healthy(self.published)):
+            return self.published
+        return self.borne_out
+
+    def missed_lease_at(self, listing: Listing) -> float:
+        return self.pod.seen_at if self.agent and self.agent not in listing.leases else -math.inf
+
+    def update(
+        self, agents: Agents, listing: Listing, replies: Mapping[str, Reply], *, relisted: bool
+    ) -> None:
+        """`relisted`: the listing is not the one that was given last time."""
+        # As a pod goes, the feed may say less of it than it did before.
+        changed = self.record.pod is not self.pod and not self.record.gone
+        if changed:
+            assert isinstance(self.record.pod, SeenPod)
+            self.pod = self.record.pod
+        if changed or relisted or self.pending:
+            self._read_annotation(agents, listing)
+        asked = self.agent is not None and self.needs_asking and listing.address(self.agent) is not None
+        reply = replies.get(self.agent or "") if asked else None
+        answer = reply.verdicts.get(self.pod.uid) if reply else None
+        if changed or answer is not self.answer:
+            self.answer, self.confirmed = answer, answer is not None and is_about(answer, self.pod)
+        untried = asked and answer is None and (reply is None or reply.asked_at < self.pod.seen_at)
+        self.pending = untried or self.missed_lease_at(listing) > listing.asked_at
+
+    @property
+    def _stands_as_claimed(self) -> bool:
+        return self.pod.publication is not None and self.published is self.pod.publication.verdict
+
+    def _read_annotation(self, agents: Agents, listing: Listing) -> None:
+        pod, publication, now = self.pod, self.pod.publication, time.time()
+        # An agent that answers for the pod stays its agent, whatever the annotation is changed to.
+        if self.answer is None:
+            trusted = publication and agents.trusts(publication.agent)
+            self.agent = publication.agent.lease if publication and trusted else None
+        if publication is None:
+            standing = standing_verdict(pod, None, None, now)
+        elif self.agent is None:
+            why = f"Its annotation names no agent of the controller's namespace, {agents.namespace}."
+            standing = unconfirmed(pod, publication.verdict, why, now)
+        elif self.missed_lease_at(listing) > listing.asked_at:
+            standing = publication.verdict
+        else:
+            lease = listing.leases.get(self.agent) or listing.error
+            standing = standing_verdict(pod, publication, lease, listing.time or now)
+        # A doubt that goes on keeps the time at which it began.
+        claimed = self._stands_as_claimed or (publication and standing is publication.verdict)
+        if standing is not self.published and (claimed or standing.summary != self.published.summary):
+            self.published, self._doubt = standing, None
+
+
+def _is_plainly_healthy(verdict: Verdict) -> bool:
+    well = verdict.status in (Status.RUNNING, Status.DONE)
+    return well and not (verdict.suspect or verdict.advisories or verdict.gang)

@@ -1,0 +1,98 @@
+"""What the controller keeps of a pod. A whole one can take 50 kB as Python objects."""
+
+import sys
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from poll_pipeline.agent.changes import gist
+from poll_pipeline.fleet import membership_of
+from poll_pipeline.pod import Json, Pod
+from poll_pipeline.published import (
+    GANG_ANNOTATION,
+    VERDICT_ANNOTATION,
+    Publication,
+    is_watched,
+    read_publication,
+)
+from poll_pipeline.sample import Membership
+from poll_pipeline.settings import ANNOTATION_PREFIX
+
+# A field's name, and what to keep of its value: None for all of it.
+_Shape = dict[str, "_Shape | None"]
+
+
+def _whole(names: str) -> _Shape:
+    return dict.fromkeys(names.split())
+
+
+_STATE: _Shape = {
+    "running": None,
+    "waiting": _whole("reason"),
+    "terminated": _whole("exitCode signal reason startedAt finishedAt containerID"),
+}
+_CONTAINER: _Shape = _whole("name restartPolicy") | {"resources": _whole("limits")}
+_CONTAINER_STATUS: _Shape = _whole("name containerID restartCount") | {"state": _STATE, "lastState": _STATE}
+_POD: _Shape = {
+    "metadata": _whole(
+        "name namespace uid resourceVersion labels annotations ownerReferences "
+        "creationTimestamp deletionTimestamp deletionGracePeriodSeconds"
+    ),
+    "spec": _whole("nodeName restartPolicy terminationGracePeriodSeconds")
+    | {"containers": _CONTAINER, "initContainers": _CONTAINER},
+    "status": _whole("phase reason conditions")
+    | {"containerStatuses": _CONTAINER_STATUS, "initContainerStatuses": _CONTAINER_STATUS},
+}
+_ANNOTATIONS = (ANNOTATION_PREFIX, "batch.kubernetes.io/", "kubectl.kubernetes.io/default-container")
+# These are kept in their parsed form alone.
+_PARSED = (VERDICT_ANNOTATION, GANG_ANNOTATION)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class SeenPod(Pod):
+    watched: bool
+    publication: Publication | None
+    membership: Membership | None
+    # The Lease that the controller's annotation names, and what the annotation says.
+    word: tuple[object, ...] | None
+    # By the monotonic clock.
+    seen_at: float
+
+
+def see(raw: Json) -> SeenPod:
+    whole, kept = Pod(raw), _trimmed(raw, _POD)
+    kept["metadata"]["annotations"] = {
+        name: value
+        for name, value in kept["metadata"].get("annotations", {}).items()
+        if name.startswith(_ANNOTATIONS) and name not in _PARSED
+    }
+    status = kept.setdefault("status", {})
+    status["conditions"] = [c for c in status.get("conditions", ()) if c["type"] == "DisruptionTarget"]
+    word = read_publication(whole, GANG_ANNOTATION)
+    return SeenPod(
+        kept,
+        watched=is_watched(whole),
+        publication=read_publication(whole),
+        membership=membership_of(whole),
+        word=essence(word) if word else None,
+        seen_at=time.monotonic(),
+    )
+
+
+def essence(word: Publication) -> tuple[object, ...]:
+    """The controller's annotation is written on each change in this. The Lease comes first."""
+    gang = word.verdict.gang
+    return word.agent, *gist(word.verdict), gang and (gang.name, gang.role, gang.culprit, gang.status)
+
+
+def _trimmed(value: Any, shape: _Shape | None) -> Any:
+    """Pods repeat each other's field names, so one copy of each serves them all."""
+    if isinstance(value, list):
+        return [_trimmed(item, shape) for item in value]
+    if isinstance(value, dict):
+        return {
+            sys.intern(name): _trimmed(item, shape and shape[name])
+            for name, item in value.items()
+            if shape is None or name in shape
+        }
+    return value

@@ -1,0 +1,48 @@
+"""Puts a controller together, and runs it until it is told to stop."""
+
+import logging
+from collections.abc import Sequence
+from importlib import metadata
+
+from prometheus_client import CollectorRegistry, Info, ProcessCollector
+
+from poll_pipeline.agent.options import Options, digest
+from poll_pipeline.agent.termination import Termination
+from poll_pipeline.controller.agents import Agents
+from poll_pipeline.controller.election import Election
+from poll_pipeline.controller.loop import Controller
+from poll_pipeline.controller.pods import see
+from poll_pipeline.controller.view import DutyMaker, Means
+from poll_pipeline.kube.client import Kube
+from poll_pipeline.kube.feed import PodFeed
+from poll_pipeline.kube.leases import LeaseName
+from poll_pipeline.settings import Settings
+from poll_pipeline.sinks.http import HttpServer, Routes, parse_listen
+
+_log = logging.getLogger(__name__)
+
+
+def serve_controller(
+    options: Options, settings: Settings, termination: Termination, duties: Sequence[DutyMaker]
+) -> None:
+    address = parse_listen(options.listen)
+    kube = Kube(options.kubeconfig, options.context, settings.probe_timeout)
+    home, scope = options.own_namespace or kube.namespace, options.scope(kube.namespace)
+    registry = CollectorRegistry()
+    means = Means(kube, home, registry, settings, scope)
+    lease = LeaseName(home, f"poll-pipeline-controller-{digest(scope, options.selector)[:8]}")
+    controller = Controller(
+        PodFeed(kube, scope, labels=options.selector or None, keep=see),
+        Agents(kube, home, settings),
+        Election(kube, lease, options.holder, settings.takeover_after),
+        settings.interval,
+        [make(means) for make in duties],
+    )
+    identity = {"version": metadata.version("poll-pipeline")}
+    Info("poll_pipeline_controller", "The controller itself.", registry=registry).info(identity)
+    ProcessCollector(registry=registry)
+    server = HttpServer(address, Routes(controller.survey, registry, controller.healthy, controller.ready))
+    _log.info("listening", extra=identity | {"port": server.port})
+    controller.start()
+    termination.wait()
+    controller.stop()
