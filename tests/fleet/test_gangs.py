@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 import pytest
+from rich.console import Console
 
 from poll_pipeline.fleet import GangHistory, Gangs, Member, judge_gang
 from poll_pipeline.sample import Gpu, Lifecycle, Membership, PartialDownload, Resources, Socket, Traffic, Wait
+from poll_pipeline.sinks.lines import print_plain
+from poll_pipeline.sinks.terminal import Board
 from poll_pipeline.verdict import Exit, Workload
 from tests.engine.story import ESTABLISHED, MAIN, UNREADABLE, WINDOW, Story, threads
 
@@ -245,3 +248,34 @@ def test_a_gang_never_crosses_namespaces():
     ring[1].workload = replace(ring[1].workload, namespace="other")
     ring.run(WINDOW + 60, WORKS, QUIET)
     assert Gangs().judge(dict(enumerate(ring.members())), 15)[1].status == "stalled"
+
+
+def test_an_ended_member_is_told_again_once_its_part_is_known():
+    ring, gangs = Ring(), Gangs()
+    gangs.judge(dict(enumerate(ring.members())), 15)
+    ring.end(0, RAISED)
+    ring.run(15, QUIET, QUIET, QUIET)
+    assert gangs.judge(dict(enumerate(ring.members())), 15)[0].gang.role == "member"
+    ring.end(1, KILLED)
+    ring.run(15, None, QUIET, QUIET)
+    told = gangs.judge({1: ring.members()[1]}, 15)
+    assert [(key, verdict.gang.role) for key, verdict in told.items()] == [
+        (1, "culprit"),
+        (0, "victim"),
+        (2, "victim"),
+    ]
+
+
+def test_plain_lines_and_the_terminal_name_the_culprit(capsys):
+    ring, board = Ring(), Board()
+    ring.stop(2)
+    ring.run(WINDOW + 60, QUIET, QUIET, QUIET)
+    print_plain(ring.verdicts[0])
+    assert "The culprit is r2: it was stopped. This pod is a victim." in capsys.readouterr().out
+    for key, verdict in enumerate(ring.verdicts):
+        board.update(key, verdict, ring[0].settings)
+    Console(width=120, height=40).print(board)
+    first, second, *rest = capsys.readouterr().out.splitlines()
+    assert "ml/r2" in first
+    assert "A victim of r2." in second
+    assert any("The culprit is r2" in line for line in rest)
