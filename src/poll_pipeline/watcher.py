@@ -23,6 +23,9 @@ from poll_pipeline.verdict import Status, Verdict
 _FIRST_PATIENCE = 3.0
 # A sample takes a few requests, each under the probe timeout.
 _TIMEOUTS_PER_SAMPLE = 3
+# Probes that read /proc at once hand the interpreter's lock to and fro at each system call, which adds half to
+# their cost. So each gets a head start on the next: these seconds, or less if all would take this share of a tick.
+_HEAD_START, _HEAD_STARTS_SHARE = 0.02, 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -124,9 +127,10 @@ class Watcher:
         longest = _TIMEOUTS_PER_SAMPLE * self._settings.probe_timeout
         arrivals = sorted(self._targets.arrivals(), key=lambda source: source.key)
         self._watched += [_Watched(next(self._numbers), source, self._recall(source)) for source in arrivals]
+        due = time.monotonic() + self._settings.interval
         probes = {self._probe(watched, thorough=thorough): watched for watched in self._watched}
         with suppress(TimeoutError):
-            for probe in as_completed(list(probes), longest if thorough else self._settings.interval):
+            for probe in as_completed(list(probes), longest if thorough else due - time.monotonic()):
                 watched = probes.pop(probe)
                 watched.probe = None
                 if (sample := probe.result()) is None:
@@ -149,6 +153,9 @@ class Watcher:
             )
             watched.probe_started = time.monotonic()
             watched.probe = in_background(partial(watched.source.sample, detail_due, patience))
+            with suppress(TimeoutError):
+                share = _HEAD_STARTS_SHARE * self._settings.interval / len(self._watched)
+                watched.probe.exception(min(_HEAD_START, share))
         return watched.probe
 
     def _judge(self, watched: _Watched, sample: Sample) -> Judgement:

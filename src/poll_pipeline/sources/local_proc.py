@@ -29,7 +29,7 @@ T = TypeVar("T")
 _CHUNK = 1 << 16
 _LARGEST_FILE = 64 << 20
 # These end within one read, which saves the second that would only find their end.
-_SHORT_FILES = ("/stat", "/io", "/wchan", "/syscall")
+_SHORT_FILES = ("/stat", "/io", "/wchan", "/syscall", "/schedstat")
 
 
 class LocalProc:
@@ -49,9 +49,17 @@ class LocalProc:
         return self._once("listing", self._list)
 
     def read(self, paths: Sequence[str]) -> dict[str, str | Unreadable]:
-        paths = [match for path in paths for match in self._matches(path)]
-        texts = ((path, self._net_file(path) if "/net/" in path else self._file(path)) for path in paths)
-        return {path: text for path, text in texts if text is not None}
+        texts: dict[str, str | Unreadable] = {}
+        for path in paths:
+            if "*" in path:
+                texts |= {
+                    match: text
+                    for match in glob.glob(path, root_dir=self._root)
+                    if (text := self._file(match)) is not None
+                }
+            elif (text := self._net_file(path) if "/net/" in path else self._file(path)) is not None:
+                texts[path] = text
+        return texts
 
     def command_lines(self, pids: Sequence[int]) -> dict[int, list[str]]:
         texts = ((pid, self._file(f"{pid}/cmdline")) for pid in pids)
@@ -102,9 +110,6 @@ class LocalProc:
                 counters = self._once("sock_diag", socket_counters.dump_own_namespace)
                 return {inode: counters[inode] for inode in sockets if inode in counters}
         return socket_counters.borrow_and_read(self._root, sockets)
-
-    def _matches(self, path: str) -> list[str]:
-        return glob.glob(path, root_dir=self._root) if "*" in path else [path]
 
     def _list(self) -> Listing:
         try:
