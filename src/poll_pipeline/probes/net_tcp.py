@@ -3,6 +3,7 @@
 import ipaddress
 import struct
 from collections.abc import Container
+from functools import lru_cache
 from typing import NamedTuple
 
 from poll_pipeline.probes import ProbeError
@@ -42,8 +43,14 @@ def parse_net_tcp(text: str, inodes: Container[int]) -> list[TcpRow]:
 
 
 def _endpoint(text: str) -> tuple[str, int]:
-    hexadecimal, port = text.split(":")
+    address, port = text.split(":")
+    return _address(address), int(port, 16)
+
+
+# A table of any length holds few addresses, and to format one costs more than the rest of its row.
+@lru_cache(maxsize=1024)
+def _address(hexadecimal: str) -> str:
     # The address is printed as 32-bit words in the machine's order: little-endian on x86-64 and arm64.
     words = [int(hexadecimal[start : start + 8], 16) for start in range(0, len(hexadecimal), 8)]
     address = ipaddress.ip_address(struct.pack(f"<{len(words)}I", *words))
-    return str(getattr(address, "ipv4_mapped", None) or address), int(port, 16)
+    return str(getattr(address, "ipv4_mapped", None) or address)
