@@ -29,6 +29,11 @@ FILES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _ordinary_files_pass_for_the_kernels(mocker):
+    mocker.patch("poll_pipeline.sources.local_proc.open_kernel_file", lambda path: os.open(path, os.O_RDONLY))
+
+
 def read(tmp_path, files):
     for name, text in files.items():
         (tmp_path / "7" / name).parent.mkdir(parents=True, exist_ok=True)
