@@ -1,6 +1,8 @@
 """A real torch.distributed job of several pods, into which faults can be put one after another."""
 
+import ctypes
 import importlib.util
+import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -9,6 +11,13 @@ import pytest
 from tests.support.waiting import wait_for
 
 SERVER_PORT = 8080
+# torch needs it, and the pods' image does not have it.
+CPP_LIBRARY = "libstdc++.so.6"
+
+
+def _cpp_library():
+    ctypes.CDLL(CPP_LIBRARY)
+    return next(word for word in Path("/proc/self/maps").read_text().split() if CPP_LIBRARY in word)
 
 
 class GlooJob:
@@ -24,6 +33,7 @@ class GlooJob:
         self._directory = namespace.shared / name
         (self._directory / "orders").mkdir(parents=True)
         self._directory.chmod(0o777)
+        shutil.copy(_cpp_library(), self._directory / CPP_LIBRARY)
         self._packages = Path(torch.origin).parents[1]
         self._metadata = {"labels": {"poll-pipeline/gang": name} | (labels or {}), "annotations": annotations}
 
@@ -40,9 +50,14 @@ class GlooJob:
         marks = [self._directory / f"training-{rank}" for rank in range(len(self.pods))]
         for mark in marks:
             mark.unlink(missing_ok=True)
+
+        def training():
+            assert not list(self._directory.glob("ended-*")), "a rank has ended"
+            return all(mark.exists() for mark in marks)
+
         try:
-            wait_for(lambda: all(mark.exists() for mark in marks), "every rank to take a step", timeout)
-        except TimeoutError as error:
+            wait_for(training, "every rank to take a step", timeout)
+        except (AssertionError, TimeoutError) as error:
             error.add_note(self.namespace.run("kubectl", "logs", "-l", self.selector, "--prefix").stdout)
             raise
 
@@ -84,7 +99,10 @@ class GlooJob:
     def _manifest(self, rank):
         command = ["python", "/workloads/ring.py", "--dir", f"/shared/{self.name}"]
         command += ["--rank", rank, "--size", len(self.pods)]
-        pod = self.namespace.pod(self.pods[rank], command, env={"PYTHONPATH": "/packages"}, **self._metadata)
+        env = {"PYTHONPATH": "/packages", "LD_LIBRARY_PATH": f"/shared/{self.name}"}
+        pod = self.namespace.pod(self.pods[rank], command, env=env, **self._metadata)
+        # With no request a pod has the least weight there is, and on a busy node takes minutes to import torch.
+        pod["spec"]["containers"][0]["resources"] = {"requests": {"cpu": "150m"}}
         pod["spec"]["volumes"].append({"name": "packages", "hostPath": {"path": str(self._packages)}})
         mount = {"name": "packages", "mountPath": "/packages", "readOnly": True}
         pod["spec"]["containers"][0]["volumeMounts"].append(mount)

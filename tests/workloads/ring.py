@@ -88,6 +88,7 @@ def main():
         (options.dir / f"pid-{options.rank}").write_text(str(rank))
         signal.signal(signal.SIGTERM, lambda *_: os._exit(128 + signal.SIGTERM))
         code = os.waitstatus_to_exitcode(os.waitpid(rank, 0)[1])
+        (options.dir / f"ended-{options.rank}").touch()
         os._exit(code if code >= 0 else 128 - code)
     train(options)
 

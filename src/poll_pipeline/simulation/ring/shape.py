@@ -6,7 +6,7 @@ from poll_pipeline.sample import Wait
 WAITING_CORES = 0.003
 # The share of a working rank's CPU that goes on the collective, and so does not grow when the rank is slow.
 COLLECTIVE_SHARE = 0.15
-# The standard deviation of a rank's CPU rate about its peers', as a share of it.
+# The standard deviation of a rank's CPU rate about its peers', as a share of it. This one is a guess.
 CPU_JITTER = 0.08
 # The main thread comes first.
 WAITING_THREADS = (Wait.FUTEX, Wait.POLL, Wait.FUTEX, Wait.FUTEX)
