@@ -11,6 +11,15 @@ from poll_pipeline.sources.shell import Shell
 MOST_FILES = 5000
 _BLOCK = 4096
 _STAT = f"stat -L -c {quote(STAT_FORMAT)}"
+# A search runs on the workload's own memory and CPU, so it is ended before it can cost much of either.
+_LIMITS = "ulimit -c 0; ulimit -v 49152; ulimit -t 5"
+# Follows the last match, and so proves that the search was neither ended nor cut off.
+_END = "/dev/null"
+_UNLESS_KILLED = "|| [ $? -lt 128 ] || exit"
+_TOO_WIDE = (
+    f"the globs match over {MOST_FILES:,} files, or take too much memory or CPU to expand",
+    "narrow them",
+)
 _FAILURE = re.compile(
     r"^(?:stat|find|dd|xargs|\S*sh): .*(Permission denied|not found|Input/output error|not connected|[Ss]tale.*)$",
     re.MULTILINE,
@@ -28,15 +37,18 @@ class ShellFiles:
         if paths:
             scripts.append(f"{_STAT} {' '.join(quote(self._located(path)) for path in paths)}")
         found = []
-        for output in self._shell.text(*scripts, purpose=purpose):
-            files = parse_file_stats(output)
+        for number, output in enumerate(self._shell.text(*scripts, purpose=purpose)):
+            listed = parse_file_stats(output)
+            files = [file for file in listed if file.path != _END]
             if not files and (failure := _FAILURE.search(output)):
                 raise ReadError(
                     f"its files cannot be listed: {failure[1]}", "check the path and who may read it"
                 )
+            if number < len(globs) and (len(files) == len(listed) or "emory exhausted" in output):
+                raise ReadError(*_TOO_WIDE)
             found += files
         if len(found) > MOST_FILES:
-            raise ReadError(f"the globs match over {MOST_FILES:,} files", "narrow them")
+            raise ReadError(*_TOO_WIDE)
         return found
 
     def read(self, spans: Sequence[Span], purpose: str) -> list[bytes]:
@@ -67,13 +79,13 @@ def _search(glob: str) -> str:
     if recursive:
         name = after.lstrip("/") or "*"
         test = f"-path {quote('*/' + name)}" if "/" in name else f"-name {quote(name)}"
-        search = f'find "$d/" -mindepth 1 {test}'
+        search = f'find "$d/" -mindepth 1 {test} {_UNLESS_KILLED}'
     elif re.search(r"[*?[]", name):
-        search = f'find "$d/" -mindepth 1 -maxdepth 1 -name {quote(name)}'
+        search = f'find "$d/" -mindepth 1 -maxdepth 1 -name {quote(name)} {_UNLESS_KILLED}'
     else:
         search = f"printf '%s/%s\\n' \"$d\" {quote(name)}"
     # With IFS empty, an unquoted variable undergoes pathname expansion and nothing else.
     return (
-        f"IFS=; g={quote(directories or '/')}; for d in $g; do {search}; done"
+        f"IFS=; g={quote(directories or '/')}; ({_LIMITS}; for d in $g; do {search}; done; echo {_END})"
         f" | head -n {MOST_FILES + 1} | tr '\\n' '\\000' | xargs -0 -r {_STAT}"
     )
