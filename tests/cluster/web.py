@@ -26,18 +26,17 @@ class VerdictLog:
         self._cluster = cluster
         self._verdicts = defaultdict(dict)
         self._stop = threading.Event()
-        self._threads = []
 
     def follow(self, url):
-        self._threads.append(threading.Thread(target=self._poll, args=[url], daemon=True))
-        self._threads[-1].start()
+        threading.Thread(target=self._poll, args=[url], daemon=True).start()
 
     def of(self, namespace, pod):
         return list(self._verdicts[namespace, pod].values())
 
     def _poll(self, url):
         while not self._stop.wait(0.5):
-            fetch(self._cluster, f"{url}/metrics")
+            if fetch(self._cluster, f"{url}/metrics") is None:
+                continue
             for verdict in json.loads(fetch(self._cluster, f"{url}/verdicts") or "[]"):
                 workload = verdict["workload"]
                 self._verdicts[workload["namespace"], workload["pod"]][verdict["time"]] = verdict
@@ -46,6 +45,5 @@ class VerdictLog:
         return self
 
     def __exit__(self, *_):
+        # Not joined: a request to an agent that has gone ends only at its timeout.
         self._stop.set()
-        for thread in self._threads:
-            thread.join()
