@@ -1,5 +1,6 @@
 """What `serve` and `watch` cost over 100 real pods, and what the pods pay for being watched."""
 
+import itertools
 import json
 import subprocess
 import time
@@ -80,12 +81,15 @@ def exec_mode(namespace, uids):
         ends = tick_ends(agent)
         # The first tick opens the shells.
         ticks = [next(ends)]
+        while ticks[-1][1] < len(uids):
+            ticks.append(next(ends))
         started, before = time.monotonic(), [cpu_seconds(uid) for uid in uids]
         ticks += [next(ends) for _ in range(STEADY_TICKS)]
         spent = sorted(cpu_seconds(uid) - earlier for uid, earlier in zip(uids, before, strict=True))
         # The span starts at the end of a long tick, so it may be short of three intervals.
         share = spent[len(spent) // 2] / max(time.monotonic() - started, STEADY_TICKS * Settings().interval)
-        late = sum(lag > 0 or given < len(uids) * n for n, (lag, given) in enumerate(ticks, start=1))
+        spans = itertools.pairwise([(0, 0), *ticks])
+        late = sum(lag > 0 or given - earlier < len(uids) for (_, earlier), (lag, given) in spans)
         require_healthy(agent, len(uids))
         return [
             memory_row(f"`exec`, {len(uids)} pods", agent),
