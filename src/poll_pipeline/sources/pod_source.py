@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from poll_pipeline.fleet import membership_of
 from poll_pipeline.kube.feed import PodFeed, PodRecord
 from poll_pipeline.pod import Container, Json
 from poll_pipeline.sample import Lifecycle, Readings, Sample, Unreadable
@@ -12,6 +13,7 @@ from poll_pipeline.settings import ANNOTATION_PREFIX, Settings, with_annotations
 from poll_pipeline.sources.collector import Collector
 from poll_pipeline.sources.cursor import Cursor
 from poll_pipeline.sources.errand import attempt
+from poll_pipeline.sources.gang_peers import GangPeers
 from poll_pipeline.sources.lifecycle import final_termination, lifecycle_of, will_restart
 from poll_pipeline.sources.machine import Machine
 from poll_pipeline.sources.shell import ChannelClosedError
@@ -43,6 +45,7 @@ class PodSource:
         # What is wrong with the pod's annotations now.
         self.warnings: list[str] = []
         self._feed = feed
+        self._peers = GangPeers(feed)
         self._connect = connect
         self._endless = endless
         self._given = self._annotated = self.settings = settings
@@ -76,7 +79,10 @@ class PodSource:
         if isinstance(readings, Unreadable):
             # The other shells may be waiting on connections that died without a word.
             self.close()
-        return replace(self._sample(record, container, None), readings=readings)
+        sample = self._sample(record, container, None)
+        return replace(
+            sample, readings=readings, gang_addresses=self._peers.addresses(record.pod, sample.membership)
+        )
 
     def failed_sample(self, problem: Unreadable) -> Sample:
         pod = self.record.pod
@@ -93,6 +99,7 @@ class PodSource:
             workload=workload,
             lifecycle=Lifecycle(restarts=self.cursor.restarts or 0),
             readings=problem,
+            membership=membership_of(pod),
         )
 
     def is_over(self, verdict: Verdict) -> bool:
@@ -167,7 +174,10 @@ class PodSource:
             pid=job.pid if job and self.collector else None,
         )
         return Sample(
-            time=time.time(), workload=workload, lifecycle=lifecycle_of(record, container, termination)
+            time=time.time(),
+            workload=workload,
+            lifecycle=lifecycle_of(record, container, termination),
+            membership=membership_of(pod),
         )
 
 
