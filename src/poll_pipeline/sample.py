@@ -246,7 +246,7 @@ class Lifecycle:
     crash_loop: bool = False
     # The kubelet's reason why the container has not started.
     not_started: str | None = None
-    # `deleted`, `evicted` or `preempted`, unless the exit came first.
+    # `deleted`, `evicted`, `preempted` or `timed-out`, unless the exit came first.
     disruption: str | None = None
     ready: bool = False
     # Owned by something that serves requests, and so is quiet by design.

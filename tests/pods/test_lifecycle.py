@@ -52,6 +52,13 @@ def test_a_crash_seen_before_the_deletion_counts_however_close_the_two_were():
     assert lifecycle(pod(crash, metadata=deleted_at(100)), undisturbed=pod(crash)).disruption is None
 
 
+@pytest.mark.parametrize(("code", "disruption"), [(0, "timed-out"), (137, None)])
+def test_a_clean_exit_at_the_pods_deadline_is_no_success(code, disruption):
+    found = pod(exited(code))
+    found.raw["status"]["reason"] = "DeadlineExceeded"
+    assert lifecycle(found).disruption == disruption
+
+
 def test_a_pod_that_goes_without_a_word_was_deleted():
     found = lifecycle(pod(), gone=True)
     assert (found.exit, found.disruption) == (None, "deleted")

@@ -58,6 +58,9 @@ def will_restart(record: PodRecord, container: Container) -> bool:
 
 def _disruption(record: PodRecord, container: Container, termination: Json | None) -> str | None:
     """None if the exit came first: a crash is a crash, even if its pod is deleted at once."""
+    if record.pod.status.get("reason") == "DeadlineExceeded" and container.succeeded:
+        # It answered the kubelet's SIGTERM with a clean exit, which is not the same as finishing.
+        return "timed-out"
     if record.pod.disruption is None:
         return "deleted" if record.gone and termination is None else None
     kind, began = record.pod.disruption
