@@ -25,6 +25,7 @@ from poll_pipeline.verdict import (
     ENDINGS,
     WORST_FIRST,
     Confidence,
+    GangRole,
     Status,
     Verdict,
     Workload,
@@ -36,6 +37,8 @@ VERDICT_ANNOTATION = f"{ANNOTATION_PREFIX}verdict"
 GANG_ANNOTATION = f"{ANNOTATION_PREFIX}gang-verdict"
 WATCH_LABEL = f"{ANNOTATION_PREFIX}watch"
 _LEASE_READERS = 8
+# A controller answers an agent's news at once. One that has not for this long no longer watches the pod.
+_LONGEST_LAG = 60.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +114,16 @@ def _doubted(
     return replace(doubted, workload=verdict.workload, restarts=verdict.restarts, last_exit=verdict.last_exit)
 
 
+def standing_word(
+    word: Publication | None, lease: Lease | ApiError | None, own: Publication | None, now: float
+) -> Verdict | None:
+    """The controller's verdict on a gang's member, if it holds. `own` is what the pod's agent published."""
+    if word is None or not isinstance(lease, Lease) or lease.expires < now:
+        return None
+    outdated = own and word.verdict.time.timestamp() < own.verdict.time.timestamp() < now - _LONGEST_LAG
+    return None if outdated else word.verdict
+
+
 def is_watched(pod: Pod) -> bool:
     return VERDICT_ANNOTATION in pod.annotations or pod.labels.get(WATCH_LABEL) == "true"
 
@@ -122,23 +135,24 @@ def read_fleet(kube: Kube, namespace: str | None, selector: str | None) -> list[
     if feed.error:
         refused = 400 <= feed.error.status < 429
         raise (UsageError if refused else ToolError)(f"cannot list the pods: {feed.error}")
-    found = [
-        (record.pod, read_publication(record.pod)) for record in feed.records() if is_watched(record.pod)
-    ]
-    names = list({publication.agent for _, publication in found if publication})
+    pods = filter(is_watched, (record.pod for record in feed.records()))
+    found = [(pod, read_publication(pod), read_publication(pod, GANG_ANNOTATION)) for pod in pods]
+    names = list({publication.agent for _, *both in found for publication in both if publication})
     now = time.time()
     with ThreadPoolExecutor(_LEASE_READERS) as readers:
         leases = dict(zip(names, readers.map(partial(_try_lease, kube), names), strict=True))
     return worst_first(
-        standing_verdict(pod, publication, leases[publication.agent] if publication else None, now)
-        for pod, publication in found
+        standing_word(word, leases[word.agent] if word else None, own, now)
+        or standing_verdict(pod, own, leases[own.agent] if own else None, now)
+        for pod, own, word in found
     )
 
 
 def worst_first(verdicts: Iterable[Verdict]) -> list[Verdict]:
-    def urgency(verdict: Verdict) -> tuple[int, bool, bool, str]:
+    def urgency(verdict: Verdict) -> tuple[int, bool, bool, bool, str]:
+        victim = verdict.gang is not None and verdict.gang.role is GangRole.VICTIM
         doubtful = verdict.confidence is Confidence.LOW
-        return WORST_FIRST.index(verdict.status), not verdict.suspect, doubtful, verdict.workload.name
+        return WORST_FIRST.index(verdict.status), victim, not verdict.suspect, doubtful, verdict.workload.name
 
     return sorted(verdicts, key=urgency)
 

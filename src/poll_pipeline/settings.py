@@ -194,13 +194,21 @@ def validated(values: Mapping[str, Any]) -> Settings:
         raise UsageError(explain(error)) from None
 
 
+def setting_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
+    """Those of a pod's annotations that are meant as settings."""
+    return {
+        key: value
+        for key, value in annotations.items()
+        if key.startswith(ANNOTATION_PREFIX)
+        and _field_name(key.removeprefix(ANNOTATION_PREFIX)) not in _OTHER_ANNOTATIONS
+    }
+
+
 def with_annotations(settings: Settings, annotations: Mapping[str, str]) -> tuple[Settings, list[str]]:
     """Apply a pod's annotations. A bad one is left out, and described in the returned warnings."""
     warnings, wanted = [], {}
-    for key, value in sorted(annotations.items()):
+    for key, value in sorted(setting_annotations(annotations).items()):
         name = _field_name(key.removeprefix(ANNOTATION_PREFIX))
-        if not key.startswith(ANNOTATION_PREFIX) or name in _OTHER_ANNOTATIONS:
-            continue
         if name in TENANT_SETTINGS:
             wanted[key] = (name, value)
         else:

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from poll_pipeline.agent.changes import headline, resume_stall, voucher
 from poll_pipeline.agent.herald import Herald, Receivers
 from poll_pipeline.agent.shield import ShieldedSource
+from poll_pipeline.fleet import membership_of
 from poll_pipeline.pod import seconds
 from poll_pipeline.sample import Readings, Unreadable
 from poll_pipeline.sinks.roster import Roster, Row, owner_of
@@ -89,7 +90,8 @@ class Case:
     def _show(self, verdict: Verdict, order: int) -> None:
         pod, news = self.source.pod, headline(verdict)
         owner = owner_of(pod) if pod else f"Pod/{verdict.workload.pod}"
-        self._roster.put(Row(verdict, owner, self.ended, order))
+        joined = seconds(pod.status.get("startTime")) if pod and membership_of(pod) else None
+        self._roster.put(Row(verdict, owner, self.ended, order, joined))
         if verdict.status is Status.DEAD and news != self._death:
             self._death = news
             death = Row(verdict, owner, self._end_of(verdict))

@@ -8,7 +8,16 @@ from poll_pipeline.verdict import STALLS, Status, Verdict
 
 # A healthy job moves among these from tick to tick.
 _HEALTHY_WORK = frozenset(
-    {"logging", "writing-outputs", "gpu-busy", "cpu-bound", "transferring", "io-bound", "quiet"}
+    {
+        "logging",
+        "writing-outputs",
+        "gpu-busy",
+        "cpu-bound",
+        "transferring",
+        "io-bound",
+        "quiet",
+        "waiting-on-peer",
+    }
 )
 
 

@@ -13,8 +13,6 @@ from poll_pipeline.verdict import ENDINGS, Status, Verdict
 
 
 class Dossier:
-    __slots__ = ("_doubt", "agent", "answer", "confirmed", "pending", "pod", "published", "record")
-
     def __init__(self, record: PodRecord) -> None:
         assert isinstance(record.pod, SeenPod)
         self.record = record
@@ -28,7 +26,10 @@ class Dossier:
         self.confirmed = False
         # Its agent has not been tried since the pod last changed.
         self.pending = True
+        # `published` is the annotation's own text, and not a doubt that was put in its place.
+        self._as_claimed = False
         self._doubt: Verdict | None = None
+        self._believed: Verdict | None = None
 
     @property
     def gang(self) -> GangKey | None:
@@ -44,20 +45,22 @@ class Dossier:
         """The agent's answer, or else `unknown`. Nothing that a tenant wrote can pass for it."""
         if self.answer:
             return self.answer
-        if not self._stands_as_claimed:
+        if not self._as_claimed:
             return self.published
         if self._doubt is None:
             why = "Its agent has not confirmed the annotation."
             self._doubt = unconfirmed(self.pod, self.published, why, time.time())
         return self._doubt
 
-    @property
     def believed(self) -> Verdict:
         """As `borne_out`, but good news is taken on trust, and so is an end that the kubelet reports too."""
         ended = self.pod.finished and self.published.status in ENDINGS
         if self.answer is None and (ended or _is_plainly_healthy(self.published)):
-            return self.published
-        return self.borne_out
+            self._believed = self.published
+        # For the moment that the asking takes, the last verdict stands.
+        elif self.answer or not (self.pending and self._believed):
+            self._believed = self.borne_out
+        return self._believed or self.borne_out
 
     def missed_lease_at(self, listing: Listing) -> float:
         return self.pod.seen_at if self.agent and self.agent not in listing.leases else -math.inf
@@ -81,10 +84,6 @@ class Dossier:
         untried = asked and answer is None and (reply is None or reply.asked_at < self.pod.seen_at)
         self.pending = untried or self.missed_lease_at(listing) > listing.asked_at
 
-    @property
-    def _stands_as_claimed(self) -> bool:
-        return self.pod.publication is not None and self.published is self.pod.publication.verdict
-
     def _read_annotation(self, agents: Agents, listing: Listing) -> None:
         pod, publication, now = self.pod, self.pod.publication, time.time()
         # An agent that answers for the pod stays its agent, whatever the annotation is changed to.
@@ -101,10 +100,13 @@ class Dossier:
         else:
             lease = listing.leases.get(self.agent) or listing.error
             standing = standing_verdict(pod, publication, lease, listing.time or now)
+        as_claimed = publication is not None and standing is publication.verdict
+        if as_claimed or self._as_claimed:
+            self._doubt = self._doubt if standing is self.published else None
+            self.published, self._as_claimed = standing, as_claimed
         # A doubt that goes on keeps the time at which it began.
-        claimed = self._stands_as_claimed or (publication and standing is publication.verdict)
-        if standing is not self.published and (claimed or standing.summary != self.published.summary):
-            self.published, self._doubt = standing, None
+        elif standing.summary != self.published.summary:
+            self.published = standing
 
 
 def _is_plainly_healthy(verdict: Verdict) -> bool:

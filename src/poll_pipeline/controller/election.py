@@ -31,7 +31,7 @@ class Election:
         self._said: str | None = None
 
     def leading(self) -> bool:
-        return time.monotonic() < self._leads_until
+        return not self._resigned and time.monotonic() < self._leads_until
 
     def campaign(self) -> None:
         """Renew the Lease, or take it if it is free."""
@@ -49,8 +49,8 @@ class Election:
 
     def resign(self) -> None:
         """So that a successor need not wait."""
+        self._resigned = True
         with self._lock:
-            self._resigned, self._leads_until = True, -math.inf
             if self._claim and self._claim.holder == self._identity:
                 with suppress(ApiError):
                     write_claim(self._kube, self.name, "", self._duration, over=self._claim)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from poll_pipeline.controller.agents import Agents
 from poll_pipeline.controller.election import Election
+from poll_pipeline.controller.scribe import Scribe
 from poll_pipeline.controller.survey import Survey
 from poll_pipeline.controller.view import Duty, FleetView
 from poll_pipeline.kube.feed import PodFeed
@@ -27,6 +28,7 @@ class Controller:
         self, feed: PodFeed, agents: Agents, election: Election, interval: float, duties: Sequence[Duty]
     ) -> None:
         self.survey = Survey(feed, agents, interval)
+        self.scribe = Scribe(feed.kube, election.name, self.leading)
         self._feed = feed
         self._agents = agents
         self._election = election
@@ -82,6 +84,8 @@ class Controller:
         self.survey.step()
         self._news, self._surveyed_at = news, time.monotonic()
         self._ready |= self.survey.picture.synced
+        if self.leading() and self.survey.picture.synced:
+            self.scribe.write(self.survey.picture.entries.values())
         trouble = str(self._feed.error) if self._feed.error else None
         if trouble and trouble != self._feed_trouble:
             _log.warning("cannot list the pods: %s", trouble)

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from poll_pipeline.agent.changes import gist
+from poll_pipeline.controller.word import Word
 from poll_pipeline.fleet import membership_of
 from poll_pipeline.pod import Json, Pod
 from poll_pipeline.published import (
@@ -53,8 +53,7 @@ class SeenPod(Pod):
     watched: bool
     publication: Publication | None
     membership: Membership | None
-    # The Lease that the controller's annotation names, and what the annotation says.
-    word: tuple[object, ...] | None
+    word: Word | None
     # By the monotonic clock.
     seen_at: float
 
@@ -74,15 +73,9 @@ def see(raw: Json) -> SeenPod:
         watched=is_watched(whole),
         publication=read_publication(whole),
         membership=membership_of(whole),
-        word=essence(word) if word else None,
+        word=Word.of(word) if word else None,
         seen_at=time.monotonic(),
     )
-
-
-def essence(word: Publication) -> tuple[object, ...]:
-    """The controller's annotation is written on each change in this. The Lease comes first."""
-    gang = word.verdict.gang
-    return word.agent, *gist(word.verdict), gang and (gang.name, gang.role, gang.culprit, gang.status)
 
 
 def _trimmed(value: Any, shape: _Shape | None) -> Any:

@@ -11,6 +11,7 @@ from poll_pipeline.agent.termination import Termination
 from poll_pipeline.controller.agents import Agents
 from poll_pipeline.controller.election import Election
 from poll_pipeline.controller.loop import Controller
+from poll_pipeline.controller.metrics import FleetCollector
 from poll_pipeline.controller.pods import see
 from poll_pipeline.controller.view import DutyMaker, Means
 from poll_pipeline.kube.client import Kube
@@ -18,6 +19,7 @@ from poll_pipeline.kube.feed import PodFeed
 from poll_pipeline.kube.leases import LeaseName
 from poll_pipeline.settings import Settings
 from poll_pipeline.sinks.http import HttpServer, Routes, parse_listen
+from poll_pipeline.sinks.metrics import OutboxCollector
 
 _log = logging.getLogger(__name__)
 
@@ -41,6 +43,8 @@ def serve_controller(
     identity = {"version": metadata.version("poll-pipeline")}
     Info("poll_pipeline_controller", "The controller itself.", registry=registry).info(identity)
     ProcessCollector(registry=registry)
+    registry.register(FleetCollector(controller.survey, controller.leading))
+    registry.register(OutboxCollector([controller.scribe.outbox]))
     server = HttpServer(address, Routes(controller.survey, registry, controller.healthy, controller.ready))
     _log.info("listening", extra=identity | {"port": server.port})
     controller.start()

@@ -29,6 +29,8 @@ class Entry(NamedTuple):
     gang: GangKey | None
     # The gang's verdict stands in for this pod's own.
     spoken_for: bool
+    # An agent's answer is awaited that may change this.
+    pending: bool
     gone: bool
 
 
@@ -57,7 +59,10 @@ class Survey:
         self._interval = interval
         self._dossiers: dict[str, Dossier] = {}
         self._rulings: Rulings = {}
+        # Gangs whose first judgement waits for an agent.
+        self._undecided: set[GangKey] = set()
         self._listing = Listing()
+        self._first_listed_at = math.inf
 
     def verdicts(self) -> list[Verdict]:
         return worst_first(entry.verdict for entry in self.picture.entries.values())
@@ -93,7 +98,10 @@ class Survey:
 
         unheard = [d for d in dossiers if d.agent in listing.leases and not (d.answer or d.pod.finished)]
         failing = {name for name, reply in replies.items() if reply.failures}
-        caught_up = self.picture.synced or not any(dossier.pending for dossier in dossiers)
+        if listed:
+            self._first_listed_at = min(self._first_listed_at, time.monotonic())
+        # In a large fleet there is always a new pod, so only those of the first listing are waited for.
+        caught_up = not any(d.pending and d.pod.seen_at <= self._first_listed_at for d in dossiers)
         self.picture = Picture(
             # Of two pods that have had one name, the one that exists comes last.
             {(d.pod.namespace, d.pod.name): self._entry(d) for d in sorted(dossiers, key=_exists)},
@@ -108,13 +116,17 @@ class Survey:
         for dossier in dossiers:
             if key := dossier.gang:
                 gangs[key].append(dossier)
-        rulings = ((key, self._judge(self._rulings.get(key), members)) for key, members in gangs.items())
-        self._rulings = {key: judged for key, judged in rulings if judged}
-
-    def _judge(self, before: Judged | None, dossiers: Sequence[Dossier]) -> Judged | None:
         # Half a gang would be misjudged: the rank that works may be with the agent that answers last.
-        if (before is None and any(d.pending for d in dossiers)) or not any(d.answer for d in dossiers):
-            return None
+        self._undecided = {
+            key for key in gangs.keys() - self._rulings.keys() if any(d.pending for d in gangs[key])
+        }
+        self._rulings = {
+            key: self._judge(self._rulings.get(key), members)
+            for key, members in gangs.items()
+            if key not in self._undecided and any(dossier.answer for dossier in members)
+        }
+
+    def _judge(self, before: Judged | None, dossiers: Sequence[Dossier]) -> Judged:
         members = [
             fleet.Member(d.borne_out, d.pod.membership)
             for d in dossiers
@@ -129,11 +141,12 @@ class Survey:
         ruled = judged.verdicts.get(pod.uid) if judged and is_gang and dossier.answer else None
         return Entry(
             pod,
-            verdict=ruled or dossier.believed,
+            verdict=ruled or dossier.believed(),
             claim=ruled or dossier.answer or dossier.published,
             confirmed=dossier.confirmed,
             gang=key if is_gang or (pod.membership and pod.membership.certain) else None,
             spoken_for=ruled is not None,
+            pending=dossier.pending or (key is not None and key in self._undecided),
             gone=dossier.record.gone,
         )
 

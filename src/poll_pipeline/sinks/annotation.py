@@ -3,12 +3,17 @@
 from poll_pipeline.kube.client import ApiError, Kube, resource_path
 from poll_pipeline.published import VERDICT_ANNOTATION, Publication
 from poll_pipeline.sinks.outbox import DeliveryError
+from poll_pipeline.verdict import Workload
 
 
 def annotate(kube: Kube, publication: Publication) -> None:
-    workload = publication.verdict.workload
+    set_annotation(kube, publication.verdict.workload, VERDICT_ANNOTATION, publication.to_json())
+
+
+def set_annotation(kube: Kube, workload: Workload, name: str, text: str | None) -> None:
+    """With no text, remove it."""
     # A uid cannot change, so the patch fails on a later pod of the same name.
-    patch = {"metadata": {"uid": workload.uid, "annotations": {VERDICT_ANNOTATION: publication.to_json()}}}
+    patch = {"metadata": {"uid": workload.uid, "annotations": {name: text}}}
     try:
         kube.patch(resource_path(workload.namespace, "pods", workload.pod or ""), patch)
     except ApiError as error:

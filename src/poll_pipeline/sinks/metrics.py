@@ -47,6 +47,11 @@ class VerdictCollector(Collector):
             ((r, {"advisory": name}, 1) for r in rows for name in {a.name for a in r.verdict.advisories}),
         )
         yield _gauge(
+            "gang_joined_timestamp_seconds",
+            "When a pod started that looks like a gang's member.",
+            ((row, {}, row.joined) for row in rows),
+        )
+        yield _gauge(
             "last_death_timestamp_seconds",
             "When a workload last died, if it did so lately.",
             ((row, _facts(row), row.ended) for row in snapshot.deaths),

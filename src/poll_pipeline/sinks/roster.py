@@ -20,6 +20,8 @@ class Row:
     ended: float = math.inf
     # Of two pods that have had one name, the later has the higher.
     order: float = 0
+    # When the pod started, if it looks like a gang's member. Only the controller knows if it is one.
+    joined: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from poll_pipeline.fleet import membership_of
 from poll_pipeline.kube.feed import PodFeed, PodRecord
 from poll_pipeline.pod import Container, Json
 from poll_pipeline.sample import Lifecycle, Readings, Sample, Unreadable
-from poll_pipeline.settings import ANNOTATION_PREFIX, Settings, with_annotations
+from poll_pipeline.settings import Settings, setting_annotations, with_annotations
 from poll_pipeline.sources.collector import Collector
 from poll_pipeline.sources.cursor import Cursor
 from poll_pipeline.sources.errand import attempt
@@ -132,11 +132,7 @@ class PodSource:
     def _choose_container(self, record: PodRecord) -> Container:
         """Also bring `settings` into line with the pod's annotations and that container."""
         pod = record.pod
-        annotations = {
-            key: value
-            for key, value in pod.annotations.items()
-            if key.startswith(ANNOTATION_PREFIX) and key != f"{ANNOTATION_PREFIX}verdict"
-        }
+        annotations = setting_annotations(pod.annotations)
         if annotations != self._annotations:
             self._annotations = annotations
             self._annotated, self.warnings = with_annotations(self._given, annotations)

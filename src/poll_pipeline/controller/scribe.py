@@ -1,0 +1,72 @@
+"""Writes the controller's word on each gang's members, where `status` reads it."""
+
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from poll_pipeline.controller.survey import Entry
+from poll_pipeline.controller.word import Word
+from poll_pipeline.kube.client import Kube
+from poll_pipeline.kube.leases import LeaseName
+from poll_pipeline.published import GANG_ANNOTATION, Publication
+from poll_pipeline.sinks.annotation import set_annotation
+from poll_pipeline.sinks.outbox import Outbox
+from poll_pipeline.verdict import Workload
+
+# Each round finds what is still to be written, so a long queue would only go stale.
+_MOST_WAITING = 200
+# The watch takes a moment to show a write, and whoever keeps undoing one must not set the pace.
+_REPEAT_AFTER_SECONDS = 10.0
+
+
+class Scribe:
+    def __init__(self, kube: Kube, lease: LeaseName, leading: Callable[[], bool]) -> None:
+        self.outbox = Outbox("annotation")
+        self._kube = kube
+        self._lease = lease
+        self._leading = leading
+        # By the pod's uid: what was lately sent, and when.
+        self._sent: dict[str, tuple[Word | None, float]] = {}
+
+    def write(self, entries: Iterable[Entry]) -> None:
+        now = time.monotonic()
+        self._sent = {uid: sent for uid, sent in self._sent.items() if now - sent[1] < _REPEAT_AFTER_SECONDS}
+        for entry in entries:
+            if self.outbox.pending >= _MOST_WAITING:
+                return
+            if entry.gone:
+                continue
+            if entry.spoken_for:
+                self._bring_up_to_date(entry, now)
+            elif self._is_void(entry):
+                self._send(entry, None, now)
+
+    def _bring_up_to_date(self, entry: Entry, now: float) -> None:
+        publication = Publication(entry.verdict, self._lease)
+        wanted, own = Word.of(publication), entry.pod.publication
+        written = self._written(entry)
+        # Readers drop a word that stays older than the agent's own annotation.
+        overtaken = written and own and written.time < own.verdict.time <= wanted.time
+        if overtaken or not wanted.says_the_same(written):
+            self._send(entry, publication, now)
+
+    def _is_void(self, entry: Entry) -> bool:
+        written = self._written(entry)
+        if written is None or written.lease != self._lease or entry.pending:
+            return False
+        # Agents forget a finished pod, but who was to blame stays true.
+        return not (written.final and entry.pod.finished)
+
+    def _written(self, entry: Entry) -> Word | None:
+        return self._sent[entry.pod.uid][0] if entry.pod.uid in self._sent else entry.pod.word
+
+    def _send(self, entry: Entry, publication: Publication | None, now: float) -> None:
+        pod = entry.pod
+        self._sent[pod.uid] = Word.of(publication) if publication else None, now
+        send = partial(self._patch, Workload(pod.namespace, pod.name, uid=pod.uid), publication)
+        self.outbox.put(pod.uid, send, supersede=True)
+
+    def _patch(self, workload: Workload, publication: Publication | None) -> None:
+        if self._leading():
+            text = publication.to_json() if publication else None
+            set_annotation(self._kube, workload, GANG_ANNOTATION, text)
