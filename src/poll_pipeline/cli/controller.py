@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -17,6 +18,12 @@ def controller(
     context: Context = None,
     kubeconfig: Kubeconfig = None,
     config: Config = None,
+    policy: Annotated[
+        Path | None, Option(metavar="FILE", help="The recovery policy, in YAML. Default: no recovery.")
+    ] = None,
+    recovery_state: Annotated[
+        str, Option(metavar="NAME", help="The ConfigMap in which recovery keeps its counts.")
+    ] = "poll-pipeline-recovery",
 ) -> None:
     """Run the controller: it judges gangs, and serves the whole fleet's verdicts."""
     from poll_pipeline.agent.logs import log_as_json
@@ -30,6 +37,11 @@ def controller(
     from poll_pipeline.settings import load_settings
 
     duties: list[DutyMaker] = []
+    if policy:
+        from poll_pipeline.controller.recovery.duty import recovery
+        from poll_pipeline.simulation.cluster.files import read_policy
+
+        duties.append(recovery(read_policy(policy), recovery_state))
     options = Options(
         mode="controller",
         listen=listen,

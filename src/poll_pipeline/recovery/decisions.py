@@ -41,6 +41,7 @@ class Reason(StrEnum):
     NOT_OPTED_IN = "not-opted-in"
     NOT_REPLACEABLE = "not-replaceable"
     STARTED_BY_HAND = "started-by-hand"
+    IDLE_BY_DESIGN = "idle-by-design"
     REPLACED = "replaced-since-verdict"
     LOW_CONFIDENCE = "low-confidence"
     OVER_BUDGET = "over-budget"
@@ -71,6 +72,8 @@ class Reason(StrEnum):
     BREAKER_OPENED = "breaker-opened"
     BREAKER_TRIAL = "breaker-trial"
     BREAKER_CLOSED = "breaker-closed"
+    # The controller's own trouble
+    STATE_UNAVAILABLE = "state-unavailable"
 
     @property
     def needs_person(self) -> bool:
@@ -84,6 +87,7 @@ _FOR_A_PERSON = frozenset(
         Reason.HISTORY_FULL,
         Reason.EVICTION_ABANDONED,
         Reason.BREAKER_OPENED,
+        Reason.STATE_UNAVAILABLE,
     }
 )
 
@@ -91,6 +95,6 @@ _FOR_A_PERSON = frozenset(
 @dataclass(frozen=True, slots=True)
 class Decision:
     owner: str | None
-    """None for the breaker's own changes, which concern the whole cluster."""
+    """None for what concerns all jobs, such as the breaker's own changes."""
     reason: Reason
     message: str

@@ -16,8 +16,12 @@ def untouchable(job: Job) -> Decision | None:
     """Why no pod of this job may be evicted, whatever its verdict."""
     if not job.opted_in:
         return Decision(job.owner, Reason.NOT_OPTED_IN, "The job has not opted in to recovery.")
+    if job.idle_by_design:
+        message = "One of the job's pods is a service or holds only placeholders, so its quiet may be meant."
+        return Decision(job.owner, Reason.IDLE_BY_DESIGN, message)
     if not job.replaceable:
-        return Decision(job.owner, Reason.NOT_REPLACEABLE, "Nothing would replace the job's pods.")
+        message = f"Nothing is sure to replace the job's pods. {job.obstacle or ''}"
+        return Decision(job.owner, Reason.NOT_REPLACEABLE, message.rstrip())
     if job.started_by_hand:
         message = "The job was started by hand inside its pod, so a new pod would not run it."
         return Decision(job.owner, Reason.STARTED_BY_HAND, message)

@@ -34,10 +34,16 @@ class Job:
     suspect: bool = False
     opted_in: bool = False
     replaceable: bool = False
+    obstacle: str | None = None
+    """Why it is not replaceable, as a sentence."""
     started_by_hand: bool = False
+    idle_by_design: bool = False
+    """One of its pods is a service, or holds only placeholders."""
     replaced_since_verdict: bool = False
     pending: bool = False
     """One of its pods has yet to start."""
+    given_up: bool = False
+    """Its owner has failed, and starts no more pods."""
     progressing: bool = False
     """A signal is advancing now."""
     family: str | None = None

@@ -175,6 +175,9 @@ def _verify(ledger: Ledger, plan: Plan) -> None:
             ledger.end(plan, Reason.RECOVERED, "The replacement has finished.")
             return
         warm = ledger.now >= oscillation.warm_at(ledger.policy.oscillation, job)
+        if job.given_up:
+            ledger.end(plan, Reason.NOT_RECOVERED, "The job has failed.")
+            return
         if job.pods and ((job.stalled and warm) or job.status is Status.DEAD):
             ledger.end(plan, Reason.NOT_RECOVERED, f"The replacement is {job.status} too.")
             return

@@ -1,0 +1,1 @@
+"""Carries out the recovery policy on a real cluster."""

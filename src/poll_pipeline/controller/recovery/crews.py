@@ -1,0 +1,105 @@
+"""Sorts the watched pods into jobs, under keys that outlive the pods."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from poll_pipeline.controller.view import Member
+from poll_pipeline.fleet import membership_of
+from poll_pipeline.pod import Pod, seconds
+from poll_pipeline.recovery.state import Plan, State
+from poll_pipeline.settings import ANNOTATION_PREFIX
+from poll_pipeline.verdict import STALLS, Confidence
+
+OPT_IN = f"{ANNOTATION_PREFIX}recover"
+_INDEX = "batch.kubernetes.io/job-completion-index"
+# The API server stamps a pod's creation, and the controller an eviction.
+_CLOCK_SKEW = 60.0
+
+
+@dataclass(slots=True)
+class Crew:
+    """The pods behind one job."""
+
+    key: str
+    family: str
+    is_gang: bool
+    members: list[Member] = field(default_factory=list)
+    # Those that are evicted together: neither ended nor terminating.
+    live: list[Member] = field(default_factory=list)
+
+    @property
+    def pods(self) -> list[Pod]:
+        return [member.pod for member in self.live]
+
+
+def muster(members: Iterable[Member], state: State) -> dict[str, Crew]:
+    """Keys are stored with the attempt counts, so their form must not change."""
+    plans = {plan.owner: plan for plan in state.plans}
+    on_record = state.attempts.keys() | plans.keys()
+    crews: dict[str, Crew] = {}
+    for member in members:
+        crew = _crew_of(member, on_record)
+        crews.setdefault(crew.key, crew).members.append(member)
+    for crew in crews.values():
+        plan = plans.get(crew.key)
+        # The watch may not yet show an eviction that the API server has accepted.
+        evicted = plan.evicted if plan else ()
+        live = [member for member in crew.members if is_live(member.pod) and member.pod.uid not in evicted]
+        crew.live = live if crew.is_gang else _one_at_a_time(live, plan)
+    return crews
+
+
+def is_live(pod: Pod) -> bool:
+    return not pod.finished and "deletionTimestamp" not in pod.metadata
+
+
+def has_opted_in(pod: Pod) -> bool:
+    return pod.annotations.get(OPT_IN) == "true"
+
+
+def created(pod: Pod) -> float:
+    return seconds(pod.metadata.get("creationTimestamp")) or 0.0
+
+
+def _crew_of(member: Member, on_record: set[str]) -> Crew:
+    pod = member.pod
+    if gang := member.gang.name if member.gang else possible_gang(pod):
+        key = f"{pod.namespace}/gang/{gang}"
+        # New pods are not known to be a gang until they have connected, and must not start a new count.
+        if member.gang or key in on_record:
+            return Crew(key, key, is_gang=True)
+    kind, name = (pod.owner["kind"], pod.owner["name"]) if pod.owner else ("Pod", pod.name)
+    family = f"{pod.namespace}/{kind}/{name}"
+    if pod.job_name:
+        place = pod.annotations.get(_INDEX, "")[:10]
+    else:
+        place = "" if kind in ("Pod", "ReplicaSet") else pod.name
+    return Crew(f"{family}/{place}" if place else family, family, is_gang=False)
+
+
+def possible_gang(pod: Pod) -> str | None:
+    membership = membership_of(pod)
+    return membership.name if membership else None
+
+
+def _one_at_a_time(live: list[Member], plan: Plan | None) -> list[Member]:
+    """The workers of a queue have no identity that a replacement would keep, so they share one key."""
+    if plan is None:
+        return sorted(live, key=_urgency)[:1]
+    if planned := [member for member in live if member.pod.uid == plan.pods[0].uid]:
+        return planned
+    since = plan.attempted or plan.stage_since
+    successors = [member for member in live if created(member.pod) >= since - _CLOCK_SKEW]
+    return sorted(successors, key=lambda member: created(member.pod))[-1:]
+
+
+def _urgency(member: Member) -> tuple[bool, bool, bool, bool, float, str]:
+    verdict = member.verdict
+    return (
+        not (member.confirmed and verdict.status in STALLS),
+        not (member.confirmed and verdict.suspect),
+        not has_opted_in(member.pod),
+        verdict.confidence is not Confidence.HIGH,
+        verdict.since.timestamp(),
+        member.pod.name,
+    )
