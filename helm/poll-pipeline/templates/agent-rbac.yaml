@@ -12,6 +12,7 @@
 {{- if eq .Values.mode "exec" }}
 - {apiGroups: [""], resources: [pods/exec], verbs: [get, create]}
 {{- if .Values.settings.ephemeral_image }}
+- {apiGroups: [""], resources: [pods], verbs: [get]}
 - {apiGroups: [""], resources: [pods/ephemeralcontainers], verbs: [patch]}
 {{- end }}
 {{- end }}
