@@ -40,8 +40,8 @@ class Score(NamedTuple):
 @cache
 def samples_by_pid(recording):
     found = defaultdict(list)
-    for _, sample, settings in read_recording(recording, {}):
-        found[sample.workload.pid].append((sample, settings))
+    for entry in read_recording(recording, {}):
+        found[entry.sample.workload.pid].append((entry.sample, entry.settings))
     return found
 
 

@@ -6,12 +6,15 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import crowd, page
 from benchmarks.meters import memory, timed
 from poll_pipeline.settings import Settings
-from poll_pipeline.sources.local import LocalTargets
+from poll_pipeline.sources.containers import NoGpus
+from poll_pipeline.sources.local import LocalSource
+from poll_pipeline.sources.local_proc import LocalProc
 from poll_pipeline.watcher import Watcher
 
 INTERVAL = Settings().interval
@@ -28,15 +31,32 @@ class Cost(NamedTuple):
     blind: str
 
 
+class OneWorkload:
+    """As the targets of `watch --pid`, but under any `proc_root`."""
+
+    def __init__(self, pid, settings):
+        self._proc = LocalProc(str(settings.proc_root))
+        self._waiting = [LocalSource(self._proc, NoGpus(), pid, settings, endless=False)]
+
+    def arrivals(self):
+        self._proc.begin_tick()
+        arrived, self._waiting = self._waiting, []
+        return arrived
+
+    def close(self):
+        pass
+
+
 def _watch(pid, settings, log=None, bytes_a_tick=0):
     settings, durations, verdicts = Settings(**settings), [], []
-    with Watcher(LocalTargets([pid], settings), settings) as watcher:
+    with Watcher(OneWorkload(pid, settings), settings) as watcher:
         before = memory()
         for tick in range(1 + TICKS):
             if log:
                 _append(log, bytes_a_tick, tick)
             time.sleep(0.05)
             durations.append(timed(lambda: verdicts.extend(judged.verdict for judged in watcher.tick())))
+    assert verdicts[-1].status != "unknown" or verdicts[-1].reason == "no-history", verdicts[-1]
     assert len(verdicts) == len(durations), "a tick gave no verdict"
     blind = "; ".join(f"`{one.signal}`: {one.why}" for one in verdicts[-1].evidence.blind)
     return Cost(statistics.median(durations[1:]), max(durations), memory() - before, blind)
@@ -60,6 +80,21 @@ def threads(count):
     with crowd.crowds(processes=count // 20, threads=20) as mains:
         crowd.stall(mains)
         return watch(*mains)
+
+
+def made_up_threads(count):
+    """A /proc of made-up processes, whose files but `stat` all lead to those of one real process."""
+    with crowd.crowds(threads=20) as (real,), tempfile.TemporaryDirectory(dir="/dev/shm") as root:
+        crowd.stall([real])
+        after_session = Path(f"/proc/{real}/stat").read_text().split(None, 6)[6]
+        for name in ("uptime", "self", "thread-self"):
+            Path(root, name).symlink_to(f"/proc/{name}")
+        for pid in range(1, count // 20 + 1):
+            (process := Path(root, str(pid))).mkdir()
+            (process / "stat").write_text(f"{pid} ({crowd.NAME}) S 0 1 1 {after_session}")
+            for name in ("task", "io", "fd", "net", "ns", "cmdline"):
+                (process / name).symlink_to(f"/proc/{real}/{name}")
+        return watch(1, proc_root=root)
 
 
 def sockets(count):
@@ -114,6 +149,7 @@ def measure(shrink=1):
         row(subject, sizes(largest), [cost(size) for size in sizes(largest)])
         for subject, largest, cost in (
             ("threads, 20 to a process", most_threads(), threads),
+            ("the same, simulated", 40_000, made_up_threads),
             ("sockets", 100_000, sockets),
             ("MB of log a minute", 100, log),
         )
