@@ -70,11 +70,15 @@ def _crew_of(member: Member, on_record: set[str]) -> Crew:
             return Crew(key, key, is_gang=True)
     kind, name = (pod.owner["kind"], pod.owner["name"]) if pod.owner else ("Pod", pod.name)
     family = f"{pod.namespace}/{kind}/{name}"
-    if pod.job_name:
-        place = pod.annotations.get(_INDEX, "")[:10]
-    else:
-        place = "" if kind in ("Pod", "ReplicaSet") else pod.name
+    place = _place(pod)
     return Crew(f"{family}/{place}" if place else family, family, is_gang=False)
+
+
+def _place(pod: Pod) -> str | None:
+    """What a pod shares with its replacement, and with no other pod of its owner."""
+    if pod.job_name:
+        return pod.annotations.get(_INDEX, "")[:10]
+    return pod.name if pod.owner and pod.owner["kind"] != "ReplicaSet" else None
 
 
 def possible_gang(pod: Pod) -> str | None:

@@ -61,7 +61,9 @@ class Reports(Collector):
     def review(self, jobs: Iterable[Job], *, breaker_holds: bool) -> None:
         """A call for a person stands until its job works again or has gone."""
         unwell = {job.owner for job in jobs if job.troubled or job.status is Status.UNKNOWN}
-        standing = {key: why for key, why in self._for_a_person.items() if key in unwell}
+        standing: dict[str | None, Reason] = {
+            key: why for key, why in self._for_a_person.items() if key in unwell
+        }
         if breaker_holds:
             standing[None] = Reason.BREAKER_OPENED
         self._for_a_person = standing
