@@ -50,8 +50,10 @@ class Collector:
         if job and cursor.job and (job.pid, job.start) != (cursor.job.pid, cursor.job.start):
             cursor.log_files = cursor.log_files_read_at = None
         main = jobs.main_process(job, scope) if job else None
-        if job and main and not main.ended and (listing.clock >= detail_due or not job.log_paths):
-            job = self._with_log_paths(job)
+        if job and main and not main.ended:
+            # A launcher often redirects its output soon after it has started.
+            may_redirect = not job.log_paths and listing.age(main) < settings.stall_after / 10
+            job = self._with_log_paths(job) if may_redirect or listing.clock >= detail_due else job
         cursor.job = job
         self._files.start(listing, settings)
 

@@ -10,9 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
+from poll_pipeline.probes.stat import Stat, parse_stat
 from poll_pipeline.probes.uptime import parse_uptime
 from poll_pipeline.sample import Traffic, Unreadable
 from poll_pipeline.sources import limits, socket_counters
+from poll_pipeline.sources.held_files import HeldFiles
 from poll_pipeline.sources.kernel_files import open_kernel_file
 from poll_pipeline.sources.machine import (
     DENIED,
@@ -20,7 +22,6 @@ from poll_pipeline.sources.machine import (
     Listing,
     ReadError,
     ThreadText,
-    parse_processes,
     text_of,
 )
 
@@ -29,7 +30,9 @@ T = TypeVar("T")
 _CHUNK = 1 << 16
 _LARGEST_FILE = 64 << 20
 # These end within one read, which saves the second that would only find their end.
-_SHORT_FILES = ("/stat", "/io", "/wchan", "/syscall", "/schedstat")
+_SHORT_FILES = ("/stat", "/wchan", "/syscall")
+# A process's own files that each tick reads.
+_HELD_FILES = frozenset({"stat", "io", "schedstat"})
 
 
 class LocalProc:
@@ -41,9 +44,13 @@ class LocalProc:
         self._root = root
         self._lock = threading.Lock()
         self._this_tick: dict[str, Any] = {}
+        self._held = HeldFiles(root)
+        # By their text. Most processes of a machine sleep from one tick to the next.
+        self._parsed: dict[str, Stat] = {}
 
     def begin_tick(self) -> None:
         self._this_tick = {}
+        self._held.begin_tick()
 
     def listing(self) -> Listing:
         return self._once("listing", self._list)
@@ -117,8 +124,13 @@ class LocalProc:
         except OSError as error:
             raise ReadError(f"cannot list {self._root}: {error.strerror}") from None
         clock = parse_uptime(text_of(self.read(["uptime"]), "uptime"))
-        texts = self.read([f"{name}/stat" for name in names if name.isdigit()])
-        return Listing(clock, time.time(), parse_processes(texts))
+        texts = [self._file(f"{name}/stat") for name in names if name.isdigit()]
+        # As in parse_processes: an empty file is that of a process that exited in mid-read.
+        known = self._parsed
+        self._parsed = {
+            text: known.get(text) or parse_stat(text) for text in texts if text and isinstance(text, str)
+        }
+        return Listing(clock, time.time(), {process.pid: process for process in self._parsed.values()})
 
     def _once(self, key: str, read: Callable[[], T]) -> T:
         with self._lock:
@@ -142,14 +154,7 @@ class LocalProc:
 
     def _file(self, path: str) -> str | Unreadable | None:
         try:
-            whole = f"{self._root}/{path}"
-            descriptor = open_kernel_file(whole) if "/root/" in path else os.open(whole, os.O_RDONLY)
-            try:
-                data = os.read(descriptor, _CHUNK)
-                if not path.endswith(_SHORT_FILES):
-                    data += _rest(descriptor, path)
-            finally:
-                os.close(descriptor)
+            data = self._held.read(path) if path.partition("/")[2] in _HELD_FILES else self._read_once(path)
         except PermissionError:
             return DENIED
         except (FileNotFoundError, ProcessLookupError):
@@ -160,7 +165,16 @@ class LocalProc:
                 return Unreadable(f"cannot read {path.rpartition('/')[2]}: {error.strerror}")
             # Out of descriptors or memory. To pass over it would make a live process look gone.
             raise ReadError(f"cannot read {self._root}/{path}: {error.strerror}") from None
-        return data.decode(errors="surrogateescape")
+        return data.decode("utf-8", "surrogateescape")
+
+    def _read_once(self, path: str) -> bytes:
+        whole = f"{self._root}/{path}"
+        descriptor = open_kernel_file(whole) if "/root/" in path else os.open(whole, os.O_RDONLY)
+        try:
+            data = os.read(descriptor, _CHUNK)
+            return data if path.endswith(_SHORT_FILES) else data + _rest(descriptor, path)
+        finally:
+            os.close(descriptor)
 
 
 def _numbers_in(directory: str, most: int) -> list[int]:

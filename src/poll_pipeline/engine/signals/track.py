@@ -1,7 +1,7 @@
 """What the rules need to know of any signal."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from poll_pipeline.engine.tick import Tick
@@ -47,7 +47,10 @@ class Track(ABC):
         self, tick: Tick, state: SignalState, unreadable: Unreadable | None = None, **changes: Any
     ) -> Self:
         moments = {_MOMENT_FIELDS[state]: tick.clock} if state in _MOMENT_FIELDS else {}
-        return replace(self, state=state, unreadable=unreadable, **(moments | changes))
+        # As dataclasses.replace, at a fraction of its cost. This runs six times for each sample.
+        track = object.__new__(type(self))
+        vars(track).update(vars(self), state=state, unreadable=unreadable, **(moments | changes))
+        return track
 
 
 _MOMENT_FIELDS = {
