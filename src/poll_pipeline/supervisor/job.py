@@ -41,8 +41,8 @@ class Job:
         if sys.__stdin__:
             with suppress(OSError):
                 self._input_offset = os.lseek(0, 0, os.SEEK_CUR)
-        # Signals by number. None only wakes the main thread.
-        self._events: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        # None only wakes the main thread.
+        self._events: queue.SimpleQueue[signal.struct_siginfo | None] = queue.SimpleQueue()
         self._signals = Signals(self._events.put)
         self.streams = open_relays(complain)
         self.relays = set(self.streams.values())
@@ -51,6 +51,8 @@ class Job:
         self.asked_to_end: list[int] = []
         # Counts the times that we were continued after a stop.
         self.resumptions = 0
+        # The PIDs that `stop` has signalled, and until when each is taken to mean the same process.
+        self._dismissed: dict[int, float] = {}
 
     def start(self, environment: Mapping[str, str]) -> None:
         """Every descriptor but the two of output is inherited as it is, as MPI launchers need."""
@@ -77,8 +79,8 @@ class Job:
         with suppress(queue.Empty):
             event = self._events.get(timeout=timeout)
             while True:
-                if event is not None and event != signal.SIGCHLD:
-                    self._pass_on(event)
+                if event is not None and event.si_signo != signal.SIGCHLD:
+                    self._pass_on(event.si_signo, event.si_pid)
                 event = self._events.get_nowait()
         reap(self._note_exit)
 
@@ -92,9 +94,11 @@ class Job:
 
     def stop(self, grace: float) -> bool:
         """End every process of the job, and return whether they are proven gone."""
+        members = self.members()
         # A stopped process acts on SIGTERM only once it is continued.
-        send(self.members(), signal.SIGTERM, signal.SIGCONT)
+        send(members, signal.SIGTERM, signal.SIGCONT)
         kill_at = time.monotonic() + grace
+        self._dismissed = {process.pid: kill_at + _KILL_PATIENCE for process in members}
         while not self.is_gone():
             if time.monotonic() > kill_at + _KILL_PATIENCE:
                 return False
@@ -119,8 +123,11 @@ class Job:
         if pid == self.launch.pid and self.launch.exit is None:
             self.launch.exit = ending
 
-    def _pass_on(self, number: int) -> None:
+    def _pass_on(self, number: int, sender: int) -> None:
         to_group = self._signals.went_to_group(number)
+        if time.monotonic() < self._dismissed.get(sender, 0.0):
+            # A script with `trap 'kill 0' TERM` answers our own signal. Nobody has asked us to end.
+            return
         if number in ENDING and signal.getsignal(number) is not signal.SIG_IGN:
             self.asked_to_end.append(number)
         elif number == signal.SIGCONT:

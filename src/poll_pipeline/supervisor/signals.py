@@ -2,7 +2,7 @@
 
 The job stays in our process group, so that the terminal, job control and a SIGKILL to the group treat it
 as they would without us. Ctrl-C, or a scheduler that signals a whole group or cgroup, then reaches us both,
-and nothing in a signal says so. A witness does: an idle child that nobody has a reason to signal alone.
+and nothing in a signal says so. A witness does: an idle child that nobody has a reason to single out.
 """
 
 import os
@@ -38,9 +38,17 @@ _LEFT_ALONE = (
 _TAKEN = signal.valid_signals() - {signal.Signals[f"SIG{name}"] for name in _LEFT_ALONE}
 
 # It inherits the blocked signals. Its pause lets a sender that walks a cgroup get as far as the witness.
+# One that nobody asks about hit it alone, as `pkill python` does. Kept, it would hide the next of its kind.
 _WITNESS = """
-import os, signal, time
-while asked := os.read(0, 1):
+import os, select, signal, time
+while True:
+    unclaimed = signal.sigpending()
+    if not select.select([0], [], [], 5)[0]:
+        for number in unclaimed:
+            signal.sigtimedwait([number], 0)
+        continue
+    if not (asked := os.read(0, 1)):
+        break
     if asked[0] not in signal.sigpending():
         time.sleep(0.05)
     had = asked[0] in signal.sigpending() and signal.sigwait(asked)
@@ -52,7 +60,7 @@ _WITNESS_PATIENCE = 5.0
 class Signals:
     """Make it before any thread, since each must inherit the blocked signals."""
 
-    def __init__(self, deliver: Callable[[int], None]) -> None:
+    def __init__(self, deliver: Callable[[signal.struct_siginfo], None]) -> None:
         # Left ignored by our parent, it would make the kernel discard the job's exit code.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         # A blocked signal is queued even for PID 1, which otherwise gets only those that it handles.
@@ -86,9 +94,9 @@ class Signals:
             witness.wait()
 
 
-def _take(deliver: Callable[[int], None]) -> NoReturn:
+def _take(deliver: Callable[[signal.struct_siginfo], None]) -> NoReturn:
     while True:
-        deliver(signal.sigwait(_TAKEN))
+        deliver(signal.sigwaitinfo(_TAKEN))
 
 
 def end_like(ending: Exit) -> NoReturn:
