@@ -32,9 +32,9 @@ class Measure(NamedTuple):
 MEASURES = {
     "startup": Measure(60),
     "tick": Measure(120, APART),
-    "scale": Measure(300, APART),
-    # It measures only memory, so it runs beside the measure that follows it.
+    # It measures only memory, so it runs beside the two that follow it.
     "soak": Measure(600, IN_SPARE_TIME),
+    "scale": Measure(300, APART),
     "accuracy": Measure(400),
     "pods": Measure(500, needs_cluster=True),
     "controller": Measure(400, needs_cluster=True),
