@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from benchmarks import page
-from benchmarks.serving import Server
+from benchmarks.serving import Server, bench_namespace
 from benchmarks.soak import LIFE_TICKS, SETTINGS, MadeUpPod
 from poll_pipeline.engine import History, judge
 from poll_pipeline.fleet.membership import GANG_LABEL
@@ -18,7 +18,6 @@ from poll_pipeline.kube.client import Kube, resource_path
 from poll_pipeline.kube.leases import LeaseName, renew_lease
 from poll_pipeline.published import VERDICT_ANNOTATION, WATCH_LABEL, Publication
 from poll_pipeline.verdict import Workload
-from tests.cluster.client import Cluster
 from tests.support.waiting import wait_for
 
 GANG, PODS_OF_AN_AGENT, CHANGES = 8, 40, 20
@@ -93,8 +92,8 @@ class _AgentHandler(BaseHTTPRequestHandler):
 
 
 def measure(count=10_000):
-    cluster, (working, stalled) = Cluster(), working_and_stalled()
-    with cluster.new_namespace("bench") as namespace, cluster.network(), Fleet(namespace) as fleet:
+    working, stalled = working_and_stalled()
+    with bench_namespace() as namespace, Fleet(namespace) as fleet:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(fleet.add_agent, range(count // PODS_OF_AN_AGENT)))
             list(pool.map(lambda number: fleet.add_pod(number, working), range(count)))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import page
 from benchmarks.meters import median_time
-from benchmarks.serving import RequestLog, Server
+from benchmarks.serving import RequestLog, Server, bench_namespace
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.pods import PodTargets
 from poll_pipeline.target import Target
@@ -166,8 +166,7 @@ def first_line(namespace):
 
 
 def measure(count=100):
-    cluster = Cluster()
-    with cluster.new_namespace("bench") as namespace, cluster.network():
+    with bench_namespace() as namespace:
         uids = start_pods(namespace, count)
         return page.against_targets(
             *exec_mode(namespace, uids),

@@ -16,9 +16,20 @@ from pathlib import Path
 import psutil
 
 from benchmarks.meters import memory
+from tests.cluster.client import Cluster
 from tests.cluster.harness import config
 from tests.support.receiver import get, series
 from tests.support.waiting import wait_for
+
+
+@contextlib.contextmanager
+def bench_namespace():
+    """A new namespace, with this thread on the cluster's network."""
+    # The harness has read it by now, and poll-pipeline would take it for a misspelt setting.
+    os.environ.pop("POLL_PIPELINE_CLUSTER_HOME", None)
+    cluster = Cluster()
+    with cluster.new_namespace("bench") as namespace, cluster.network():
+        yield namespace
 
 
 class Server:
