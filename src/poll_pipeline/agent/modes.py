@@ -47,10 +47,6 @@ class ExecTargets:
 
 def fleet_targets(kube: Kube, options: Options, settings: Settings) -> AgentTargets:
     """The targets of a node or an exec agent."""
-    if not options.selector.strip():
-        raise UsageError("the selector is empty, and would match every pod")
-    if options.namespace and options.all_namespaces:
-        raise UsageError("give -n or -A, not both")
     scope = options.scope(kube.namespace)
     if options.mode == "exec":
         return ExecTargets(kube, scope, options.selector, settings)

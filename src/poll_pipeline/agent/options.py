@@ -43,7 +43,11 @@ class Options:
         return self.own_pod or socket.gethostname()
 
     def scope(self, default: str) -> str | None:
-        """The namespace to watch, or None for all."""
+        """The namespace to watch, or None for all. It refuses a choice of pods that cannot be meant."""
+        if not self.selector.strip():
+            raise UsageError("the selector is empty, and would match every pod")
+        if self.namespace and self.all_namespaces:
+            raise UsageError("give -n or -A, not both")
         if self.all_namespaces or (self.mode == "node" and not self.namespace):
             return None
         return self.namespace or default

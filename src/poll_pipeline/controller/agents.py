@@ -26,7 +26,7 @@ _LARGEST_ANSWER = 64 << 20
 # Agents that are down hold a thread each until the timeout.
 _CALLERS = 32
 # However often a tenant rewrites an annotation, nobody is asked more often than this.
-_LEAST_PAUSE = 0.5
+_LEAST_PAUSE = 0.25
 _MISSED_ANSWERS = 3
 
 
@@ -44,13 +44,17 @@ class Listing:
     asked_at: float = -math.inf
     error: ApiError | None = None
 
+    def is_live(self, name: str | None) -> bool:
+        return name is not None and name in self.leases and self.leases[name].expires >= self.time
+
     def address(self, name: str) -> str | None:
-        lease = self.leases.get(name)
-        return lease.address if lease and lease.expires >= self.time else None
+        return self.leases[name].address if self.is_live(name) else None
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    # The uids of the pods that the agent was asked about.
+    about: frozenset[str] = frozenset()
     # By the pod's uid. They outlast a failure or two.
     verdicts: Mapping[str, Verdict] = field(default_factory=dict)
     # By the monotonic clock.
@@ -61,8 +65,12 @@ class Reply:
 @dataclass(slots=True)
 class Question:
     uids: set[str] = field(default_factory=set)
-    # When one of these pods last changed, by the monotonic clock.
+    # When there was last news of one of these pods, by the monotonic clock.
     changed_at: float = -math.inf
+
+    def add(self, uid: str, changed_at: float) -> None:
+        self.uids.add(uid)
+        self.changed_at = max(self.changed_at, changed_at)
 
 
 class Agents:
@@ -87,7 +95,7 @@ class Agents:
     def list_if_due(self, missed_at: float) -> None:
         """`missed_at`: when a pod was last seen to name a Lease that the listing lacks."""
         idle = self._listing_call is None or self._listing_call.done()
-        if idle and self._is_due(self.listing.asked_at, missed_at):
+        if idle and self._is_due(self.listing.asked_at, has_news=missed_at > self.listing.asked_at):
             self._listing_call = self._lister.submit(self._list)
 
     def ask_if_due(self, questions: Mapping[str, Question]) -> None:
@@ -97,8 +105,9 @@ class Agents:
             del self.replies[name]
         for name, question in questions.items():
             last = self.replies.get(name, Reply())
-            if name not in self._calls and self._is_due(last.asked_at, question.changed_at):
-                self._calls[name] = self._callers.submit(self._ask, name, question.uids, last)
+            has_news = question.changed_at > last.asked_at or not question.uids <= last.about
+            if name not in self._calls and self._is_due(last.asked_at, has_news=has_news):
+                self._calls[name] = self._callers.submit(self._ask, name, frozenset(question.uids), last)
 
     def confirm(self, agent: str, pod: Pod) -> Verdict | None:
         path = f"/verdicts/{quote(pod.namespace, safe='')}/{quote(pod.name, safe='')}"
@@ -108,8 +117,8 @@ class Agents:
             return None
         return verdict if is_about(verdict, pod) else None
 
-    def _is_due(self, asked_at: float, changed_at: float) -> bool:
-        pause = min(_LEAST_PAUSE, self._interval) if changed_at > asked_at else self._interval
+    def _is_due(self, asked_at: float, *, has_news: bool) -> bool:
+        pause = min(_LEAST_PAUSE, self._interval) if has_news else self._interval
         return time.monotonic() - asked_at >= pause
 
     def _list(self) -> None:
@@ -122,17 +131,17 @@ class Agents:
             self.listing = Listing(self.listing.leases, self.listing.time, asked_at, error)
         self.changed_at = time.monotonic()
 
-    def _ask(self, agent: str, uids: set[str], last: Reply) -> None:
+    def _ask(self, agent: str, uids: frozenset[str], last: Reply) -> None:
         asked_at = time.monotonic()
         try:
             verdicts = _VERDICTS.validate_json(self._get(agent, "/verdicts"))
-            reply = Reply({uid: v for v in verdicts if (uid := v.workload.uid or "") in uids}, asked_at)
+            reply = Reply(uids, {uid: v for v in verdicts if (uid := v.workload.uid or "") in uids}, asked_at)
         except (NoAnswerError, ValueError) as error:
             if not last.failures:
                 why = error if isinstance(error, NoAnswerError) else "its answer is not a list of verdicts"
                 _log.warning("cannot ask the agent %s: %s", agent, why)
             failures = last.failures + 1
-            reply = Reply(last.verdicts if failures < _MISSED_ANSWERS else {}, asked_at, failures)
+            reply = Reply(uids, last.verdicts if failures < _MISSED_ANSWERS else {}, asked_at, failures)
         self.replies[agent] = reply
         self.changed_at = time.monotonic()
 

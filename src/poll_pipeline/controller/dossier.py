@@ -8,6 +8,7 @@ from poll_pipeline.controller.agents import Agents, Listing, Reply, is_about
 from poll_pipeline.controller.pods import SeenPod
 from poll_pipeline.controller.view import GangKey
 from poll_pipeline.kube.feed import PodRecord
+from poll_pipeline.pod import Pod
 from poll_pipeline.published import standing_verdict, unconfirmed
 from poll_pipeline.verdict import ENDINGS, Status, Verdict
 
@@ -17,18 +18,26 @@ class Dossier:
         assert isinstance(record.pod, SeenPod)
         self.record = record
         self.pod = record.pod
+        self.name = self.pod.namespace, self.pod.name
+        # When its annotation or its status last changed, by the monotonic clock.
+        self.news_at = self.pod.seen_at
         # The name of its agent's Lease, in the controller's own namespace.
         self.agent: str | None = None
+        # The same, while the agent is to be asked about the pod; and its latest reply.
+        self.asked: str | None = None
+        self.reply: Reply | None = None
         # The annotation's verdict, by the lost-agent rule.
         self.published = standing_verdict(self.pod, None, None, time.time())
         # The agent's own latest verdict on this pod, while it is asked for one.
         self.answer: Verdict | None = None
         self.confirmed = False
-        # Its agent has not been tried since the pod last changed.
+        # Its agent has yet to be tried.
         self.pending = True
         # `published` is the annotation's own text, and not a doubt that was put in its place.
         self._as_claimed = False
         self._doubt: Verdict | None = None
+        self._listing: Listing | None = None
+        self._looked_at: Pod | None = None
         self._believed: Verdict | None = None
 
     @property
@@ -63,25 +72,33 @@ class Dossier:
         return self._believed or self.borne_out
 
     def missed_lease_at(self, listing: Listing) -> float:
-        return self.pod.seen_at if self.agent and self.agent not in listing.leases else -math.inf
+        return self.news_at if self.agent and self.agent not in listing.leases else -math.inf
 
-    def update(
-        self, agents: Agents, listing: Listing, replies: Mapping[str, Reply], *, relisted: bool
-    ) -> None:
-        """`relisted`: the listing is not the one that was given last time."""
+    def has_news(self, replies: Mapping[str, Reply]) -> bool:
+        changed = self.record.pod is not self._looked_at
+        return changed or (self.asked is not None and replies.get(self.asked) is not self.reply)
+
+    def update(self, agents: Agents, listing: Listing, replies: Mapping[str, Reply]) -> None:
+        self._looked_at = pod = self.record.pod
+        assert isinstance(pod, SeenPod)
         # As a pod goes, the feed may say less of it than it did before.
-        changed = self.record.pod is not self.pod and not self.record.gone
-        if changed:
-            assert isinstance(self.record.pod, SeenPod)
-            self.pod = self.record.pod
-        if changed or relisted or self.pending:
+        if changed := pod is not self.pod and not self.record.gone:
+            if (pod.publication, pod.status, pod.membership) != (
+                self.pod.publication,
+                self.pod.status,
+                self.pod.membership,
+            ):
+                self.news_at = pod.seen_at
+            self.pod = pod
+        if changed or listing is not self._listing:
+            self._listing = listing
             self._read_annotation(agents, listing)
-        asked = self.agent is not None and self.needs_asking and listing.address(self.agent) is not None
-        reply = replies.get(self.agent or "") if asked else None
+        self.asked = self.agent if self.agent and self.needs_asking and listing.address(self.agent) else None
+        self.reply = reply = replies.get(self.asked) if self.asked else None
         answer = reply.verdicts.get(self.pod.uid) if reply else None
         if changed or answer is not self.answer:
             self.answer, self.confirmed = answer, answer is not None and is_about(answer, self.pod)
-        untried = asked and answer is None and (reply is None or reply.asked_at < self.pod.seen_at)
+        untried = self.asked is not None and (reply is None or self.pod.uid not in reply.about)
         self.pending = untried or self.missed_lease_at(listing) > listing.asked_at
 
     def _read_annotation(self, agents: Agents, listing: Listing) -> None:

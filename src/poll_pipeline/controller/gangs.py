@@ -1,30 +1,52 @@
-"""Keeps each gang's history, and judges a gang again when there is news of it."""
+"""A gang as the controller follows it: its members' dossiers, its history and its latest ruling."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import math
 
 from poll_pipeline import fleet
-from poll_pipeline.controller.view import GangKey
+from poll_pipeline.controller.dossier import Dossier
 from poll_pipeline.verdict import Verdict
 
 
-@dataclass(frozen=True, slots=True)
-class Judged:
-    members: Sequence[fleet.Member]
-    at: float
-    history: fleet.GangHistory
-    # By the pod's uid.
-    verdicts: Mapping[str, Verdict]
-    # None while nothing shows that the pods work together.
-    gang: fleet.GangVerdict | None
+class Gang:
+    def __init__(self) -> None:
+        # Both by the pod's uid.
+        self.dossiers: dict[str, Dossier] = {}
+        self._verdicts: dict[str, Verdict] = {}
+        # None while no agent answers for it, or nothing shows that the pods work together.
+        self.verdict: fleet.GangVerdict | None = None
+        # Its first judgement waits for an agent.
+        self.undecided = False
+        self.has_news = False
+        self.judged_at = -math.inf
+        self._history = fleet.GangHistory()
 
+    def put(self, dossier: Dossier) -> None:
+        self.dossiers[dossier.pod.uid], self.has_news = dossier, True
 
-def judge(before: Judged | None, members: Sequence[fleet.Member], now: float, interval: float) -> Judged:
-    if before and before.members == members and now - before.at < interval:
-        return before
-    ruling = fleet.judge_gang(before.history if before else fleet.GangHistory(), members, now, interval)
-    verdicts = {member.key: verdict for member, verdict in zip(members, ruling.verdicts, strict=True)}
-    return Judged(members, now, ruling.history, verdicts, ruling.gang)
+    def remove(self, dossier: Dossier) -> None:
+        self.dossiers.pop(dossier.pod.uid, None)
+        self.has_news = True
 
+    def word_on(self, dossier: Dossier) -> Verdict | None:
+        return self._verdicts.get(dossier.pod.uid) if self.verdict and dossier.answer else None
 
-Rulings = Mapping[GangKey, Judged]
+    def judge(self, now: float, interval: float) -> None:
+        dossiers, self.judged_at, self.has_news = self.dossiers.values(), now, False
+        # Half a gang would be misjudged: the rank that works may be with the agent that answers last.
+        self.undecided = not self._verdicts and any(dossier.pending for dossier in dossiers)
+        if self.undecided or not any(dossier.answer for dossier in dossiers):
+            self.verdict, self._verdicts = None, {}
+            return
+        members = [
+            fleet.Member(d.borne_out, d.pod.membership)
+            for d in dossiers
+            if d.pod.membership and self._seats(d)
+        ]
+        self._history, verdicts, self.verdict = fleet.judge_gang(self._history, members, now, interval)
+        self._verdicts = {member.key: verdict for member, verdict in zip(members, verdicts, strict=True)}
+
+    def _seats(self, dossier: Dossier) -> bool:
+        """Without an answer, a pod that has ended has left, and a new one has yet to join."""
+        if dossier.answer:
+            return True
+        return not dossier.pod.finished and (dossier.pod.uid in self._verdicts or not dossier.pending)

@@ -17,7 +17,7 @@ from poll_pipeline.verdict import Verdict
 _log = logging.getLogger(__name__)
 # Changes that come together are taken in one round.
 _GLANCE_SECONDS = 0.05
-_LONGEST_REST_SECONDS = 0.5
+_LONGEST_REST_SECONDS = 0.25
 _HUNG_SECONDS = 60.0
 
 
@@ -85,7 +85,7 @@ class Controller:
         self._news, self._surveyed_at = news, time.monotonic()
         self._ready |= self.survey.picture.synced
         if self.leading() and self.survey.picture.synced:
-            self.scribe.write(self.survey.picture.entries.values())
+            self.scribe.write(self.survey.picture)
         trouble = str(self._feed.error) if self._feed.error else None
         if trouble and trouble != self._feed_trouble:
             _log.warning("cannot list the pods: %s", trouble)

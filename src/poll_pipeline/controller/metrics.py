@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from poll_pipeline.controller.survey import Picture, Survey
+from poll_pipeline.controller.picture import Picture
+from poll_pipeline.controller.survey import Survey
 from poll_pipeline.fleet import GangVerdict
 from poll_pipeline.fleet.terms import has_advisory
 from poll_pipeline.verdict import Status, Verdict
@@ -25,12 +26,11 @@ class FleetCollector(Collector):
         yield _gauge("controller_leader", "1 while this controller leads.", [({}, leading)])
         picture = self._survey.picture if leading else Picture()
         entries = picture.entries.values()
-        statuses = Counter(_spelt(entry.verdict.status) for entry in entries if not entry.gone)
-        yield _gauge("fleet_pods", "Watched pods.", _by("status", statuses))
-        yield _gauge("agent_lost_pods", "Pods whose agent is lost.", _by("lease", picture.lost))
-        yield _gauge(
-            "agent_unreachable_pods", "Pods whose agent does not answer.", _by("lease", picture.unreachable)
-        )
+        statuses = (_spelt(entry.verdict.status) for entry in entries if not entry.gone)
+        lost, unreachable = (entry.lost for entry in entries), (entry.unreachable for entry in entries)
+        yield _gauge("fleet_pods", "Watched pods.", _counts("status", statuses))
+        yield _gauge("agent_lost_pods", "Pods whose agent is lost.", _counts("lease", lost))
+        yield _gauge("agent_unreachable_pods", "Pods whose agent is silent.", _counts("lease", unreachable))
         # With the time as its value, a query can tell the latest of a gang's series across a takeover.
         yield _gauge(
             "gang_verdict_timestamp_seconds",
@@ -70,8 +70,8 @@ def _facts(gang: GangVerdict) -> dict[str, str | None]:
     }
 
 
-def _by(label: str, counts: Mapping[str, int]) -> Iterator[_Series]:
-    return (({label: value}, count) for value, count in counts.items())
+def _counts(label: str, values: Iterable[str | None]) -> Iterator[_Series]:
+    return (({label: value}, count) for value, count in Counter(filter(None, values)).items())
 
 
 def _gauge(name: str, meaning: str, series: Iterable[_Series]) -> Metric:

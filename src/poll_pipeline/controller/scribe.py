@@ -1,10 +1,10 @@
 """Writes the controller's word on each gang's members, where `status` reads it."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 
-from poll_pipeline.controller.survey import Entry
+from poll_pipeline.controller.picture import Entry, Picture, PodName
 from poll_pipeline.controller.word import Word
 from poll_pipeline.kube.client import Kube
 from poll_pipeline.kube.leases import LeaseName
@@ -27,15 +27,20 @@ class Scribe:
         self._leading = leading
         # By the pod's uid: what was lately sent, and when.
         self._sent: dict[str, tuple[Word | None, float]] = {}
+        # The entries that have been dealt with. Each is made anew at least once an interval.
+        self._done: dict[PodName, Entry] = {}
 
-    def write(self, entries: Iterable[Entry]) -> None:
+    def write(self, picture: Picture) -> None:
         now = time.monotonic()
         self._sent = {uid: sent for uid, sent in self._sent.items() if now - sent[1] < _REPEAT_AFTER_SECONDS}
-        for entry in entries:
+        for name in self._done.keys() - picture.entries.keys():
+            del self._done[name]
+        for name, entry in picture.entries.items():
+            if entry.gone or self._done.get(name) is entry:
+                continue
             if self.outbox.pending >= _MOST_WAITING:
                 return
-            if entry.gone:
-                continue
+            self._done[name] = entry
             if entry.spoken_for:
                 self._bring_up_to_date(entry, now)
             elif self._is_void(entry):

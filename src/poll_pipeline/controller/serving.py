@@ -14,7 +14,8 @@ from poll_pipeline.controller.loop import Controller
 from poll_pipeline.controller.metrics import FleetCollector
 from poll_pipeline.controller.pods import see
 from poll_pipeline.controller.view import DutyMaker, Means
-from poll_pipeline.kube.client import Kube
+from poll_pipeline.errors import UsageError
+from poll_pipeline.kube.client import ApiError, Kube, resource_path
 from poll_pipeline.kube.feed import PodFeed
 from poll_pipeline.kube.leases import LeaseName
 from poll_pipeline.settings import Settings
@@ -34,7 +35,7 @@ def serve_controller(
     means = Means(kube, home, registry, settings, scope)
     lease = LeaseName(home, f"poll-pipeline-controller-{digest(scope, options.selector)[:8]}")
     controller = Controller(
-        PodFeed(kube, scope, labels=options.selector or None, keep=see),
+        _open_feed(kube, scope, options.selector),
         Agents(kube, home, settings),
         Election(kube, lease, options.holder, settings.takeover_after),
         settings.interval,
@@ -50,3 +51,13 @@ def serve_controller(
     controller.start()
     termination.wait()
     controller.stop()
+
+
+def _open_feed(kube: Kube, scope: str | None, selector: str) -> PodFeed:
+    """A bad selector or a missing permission stops the controller at once. An outage is waited out."""
+    try:
+        kube.get(resource_path(scope, "pods"), {"labelSelector": selector, "limit": 1})
+    except ApiError as error:
+        if 400 <= error.status < 429:
+            raise UsageError(f"cannot list the pods: {error}") from None
+    return PodFeed(kube, scope, labels=selector, keep=see)

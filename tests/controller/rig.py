@@ -1,0 +1,182 @@
+"""A survey over made-up pods and Leases. Its agents are real HTTP servers that hold made-up verdicts."""
+
+import copy
+from dataclasses import replace
+
+from prometheus_client import CollectorRegistry, generate_latest
+
+from poll_pipeline.controller.agents import Agents
+from poll_pipeline.controller.metrics import FleetCollector
+from poll_pipeline.controller.pods import see
+from poll_pipeline.controller.scribe import Scribe
+from poll_pipeline.controller.survey import Survey
+from poll_pipeline.kube.client import ApiError
+from poll_pipeline.kube.feed import PodFeed
+from poll_pipeline.kube.leases import LeaseName, renew_lease
+from poll_pipeline.published import VERDICT_ANNOTATION, Publication, read_fleet
+from poll_pipeline.settings import Settings
+from poll_pipeline.sinks.http import HttpServer, Routes
+from poll_pipeline.sinks.roster import Roster, Row
+from tests.agent import made_up
+from tests.support.receiver import series
+from tests.support.waiting import wait_for
+
+HOME = "watchdog"
+OWN_LEASE = LeaseName(HOME, "controller")
+INTERVAL = 0.1
+
+
+class MadeUpApi:
+    """Keeps objects by their paths, and refuses a write over an old resourceVersion, as the API server does."""
+
+    def __init__(self):
+        self.objects = {}
+        self.down = False
+        self.writes = 0
+
+    def get(self, path, query=None):
+        if query is None:
+            return copy.deepcopy(self._find(path))
+        self._answer()
+        label = query["labelSelector"]
+        items = [found for at, found in list(self.objects.items()) if at.startswith(f"{path}/")]
+        chosen = [found for found in items if label is None or label in found["metadata"]["labels"]]
+        return {"items": copy.deepcopy(chosen), "metadata": {"resourceVersion": "1"}}
+
+    def request(self, method, path, *, body):
+        assert method == "POST"
+        self._answer()
+        if (at := f"{path}/{body['metadata']['name']}") in self.objects:
+            raise ApiError(409, "it exists")
+        return self._store(at, body)
+
+    def patch(self, path, body):
+        found = self._find(path)
+        if body["metadata"].get("resourceVersion") not in (None, found["metadata"]["resourceVersion"]):
+            raise ApiError(409, "it was modified")
+        return self._store(path, _merged(found, body))
+
+    def _answer(self):
+        if self.down:
+            raise ApiError(0, "no answer")
+
+    def _find(self, path):
+        self._answer()
+        if path not in self.objects:
+            raise ApiError(404, "not found")
+        return self.objects[path]
+
+    def _store(self, path, found):
+        self.writes += 1
+        self.objects[path] = _merged(found, {"metadata": {"resourceVersion": str(self.writes)}})
+        return copy.deepcopy(self.objects[path])
+
+
+def _merged(old, new):
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    merged = old | {name: _merged(old.get(name), value) for name, value in new.items()}
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+class MadeUpAgent:
+    def __init__(self, api, lease):
+        self.lease, self.roster, self.requests = lease, Roster(600), []
+        self._api = api
+        self.routes = Routes(self.roster, CollectorRegistry(), bool, bool)
+        self.server = HttpServer(("127.0.0.1", 0), lambda at: self.requests.append(at) or self.routes(at))
+        self.renew(3600)
+
+    def renew(self, interval):
+        address = f"http://127.0.0.1:{self.server.port}"
+        renew_lease(self._api, self.lease, holder="agent", interval=interval, address=address, vouchers=None)
+
+    def say(self, verdict):
+        self.roster.put(Row(verdict, "Job/train"))
+        annotate(self._api, verdict, self.lease)
+
+
+def pod_path(name):
+    return f"/api/v1/namespaces/ml/pods/{name}"
+
+
+def annotate(api, verdict, lease):
+    annotations = {VERDICT_ANNOTATION: Publication(verdict, lease).to_json()}
+    api.patch(pod_path(verdict.workload.pod), {"metadata": {"annotations": annotations}})
+
+
+def working(pod):
+    return made_up.verdict(pod=pod)
+
+
+def stalled(pod, reason="no-progress"):
+    confidence = "low" if reason == "no-progress" else "high"
+    return made_up.verdict("stalled", reason, pod, confidence, quiet_seconds=1000.0)
+
+
+def on_container(verdict, container_id):
+    return replace(verdict, workload=replace(verdict.workload, container_id=container_id))
+
+
+class Rig:
+    def __init__(self):
+        self.api = MadeUpApi()
+        self.leading = True
+        self._agents = []
+        self._feed = PodFeed(self.api, "ml", keep=see)
+        self._listed = None
+        settings = Settings(interval=INTERVAL, probe_timeout=60)
+        self.survey = Survey(self._feed, Agents(self.api, HOME, settings), INTERVAL)
+        self.scribe = Scribe(self.api, OWN_LEASE, lambda: self.leading)
+        self._registry = CollectorRegistry()
+        self._registry.register(FleetCollector(self.survey, lambda: self.leading))
+
+    def agent(self, name, namespace=HOME):
+        self._agents.append(MadeUpAgent(self.api, LeaseName(namespace, name)))
+        return self._agents[-1]
+
+    def add_pod(self, name, **labels):
+        more = {
+            "metadata": {"labels": {"poll-pipeline/watch": "true"} | labels},
+            "status": {"containerStatuses": [{"name": "main", "containerID": "containerd://1"}]},
+        }
+        self.api.request("POST", pod_path("").rstrip("/"), body=_merged(made_up.pod(name).raw, more))
+
+    def round(self):
+        if self._listed != (state := (self.api.writes, len(self.api.objects))):
+            self._listed = state
+            self._feed.refresh()
+        self.survey.step()
+        self.scribe.write(self.survey.picture)
+
+    def until(self, condition, what="the survey"):
+        return wait_for(lambda: self.round() or condition(), what)
+
+    def until_served(self, pod, status, reason):
+        def served():
+            verdict = self.survey.verdict("ml", pod)
+            return verdict and (verdict.status, verdict.reason) == (status, reason) and verdict
+
+        return self.until(served, f"{pod} to be {status} / {reason}")
+
+    def hear_again(self, agent):
+        """Go on until an answer has been taken in that the agent gives from now on."""
+        asked = len(agent.requests)
+        self.until(lambda: len(agent.requests) > asked + 2, "the agent to be asked again")
+
+    def member(self, pod):
+        return next(member for member in self.survey.picture.members() if member.pod.name == pod)
+
+    def series(self, name, **labels):
+        return series(generate_latest(self._registry).decode(), name, **labels)
+
+    def status(self):
+        return {verdict.workload.pod: verdict for verdict in read_fleet(self.api, "ml", None)}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.scribe.outbox.close(0)
+        for agent in self._agents:
+            agent.server.close()
