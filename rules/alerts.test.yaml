@@ -143,3 +143,230 @@ tests:
             exp_annotations:
               summary: No agent reports, so no stall would be noticed.
               runbook: docs/alerts.md#pollpipelineabsent
+
+  - name: a gang that two agents watch pages once and names the culprit, also across a takeover
+    interval: 1m
+    input_series:
+      - series: poll_pipeline_verdict_info{instance="one", namespace="ml", pod="r0", status="stalled", reason="no-progress", confidence="low"}
+        values: _ 1x9
+      - series: poll_pipeline_verdict_info{instance="two", namespace="ml", pod="r1", status="stalled", reason="stopped", confidence="high"}
+        values: _ 1x9
+      - series: poll_pipeline_gang_member_info{instance="old", namespace="ml", pod="r0", gang="job/ring"}
+        values: 1 1 1 stale
+      - series: poll_pipeline_gang_member_info{instance="old", namespace="ml", pod="r1", gang="job/ring"}
+        values: 1 1 1 stale
+      - series: poll_pipeline_gang_member_info{instance="new", namespace="ml", pod="r0", gang="job/ring"}
+        values: _x4 1 1 stale
+      - series: poll_pipeline_gang_member_info{instance="new", namespace="ml", pod="r1", gang="job/ring"}
+        values: _x4 1 1 stale
+      - series: poll_pipeline_gang_verdict_timestamp_seconds{instance="old", namespace="ml", gang="job/ring", status="running", reason="logging", confidence="high"}
+        values: 0 60 stale
+      - series: poll_pipeline_gang_verdict_timestamp_seconds{instance="old", namespace="ml", gang="job/ring", status="stalled", reason="stopped", confidence="high", culprit="r1"}
+        values: _ _ 120 stale
+      - series: poll_pipeline_gang_verdict_timestamp_seconds{instance="new", namespace="ml", gang="job/ring", status="stalled", reason="stopped", confidence="high", culprit="r1"}
+        values: _x4 240 300 stale
+    alert_rule_test:
+      # The agents are a scrape ahead of the controller.
+      - {alertname: PollPipelineStalled, eval_time: 1m, exp_alerts: []}
+      - alertname: PollPipelineGangFailed
+        eval_time: 2m
+        exp_alerts: &ring
+          - exp_labels: {severity: critical, namespace: ml, gang: job/ring}
+            exp_annotations:
+              summary: The gang ml/job/ring has failed. It is stalled (stopped), and the culprit is r1.
+              runbook: docs/alerts.md#pollpipelinegangfailed
+      - {alertname: PollPipelineGangFailed, eval_time: 3m, exp_alerts: *ring}
+      - {alertname: PollPipelineStalled, eval_time: 3m, exp_alerts: []}
+      - {alertname: PollPipelineGangFailed, eval_time: 5m, exp_alerts: *ring}
+      # The controller has gone for good.
+      - {alertname: PollPipelineGangFailed, eval_time: 8m, exp_alerts: []}
+      - alertname: PollPipelineStalled
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, pod: r0, status: stalled, reason: no-progress, confidence: low}
+            exp_annotations:
+              summary: ml/r0 has stalled (no-progress).
+              runbook: docs/alerts.md#pollpipelinestalled
+          - exp_labels: {severity: critical, namespace: ml, pod: r1, status: stalled, reason: stopped, confidence: high}
+            exp_annotations:
+              summary: ml/r1 has stalled (stopped).
+              runbook: docs/alerts.md#pollpipelinestalled
+
+  - name: a rank that waits on a peer raises nothing, and a gang in which none stands out warns
+    interval: 1m
+    input_series:
+      - series: poll_pipeline_verdict_info{namespace="ml", pod="r0", status="stalled", reason="no-progress", confidence="low"}
+        values: 1x6
+      - series: poll_pipeline_gang_member_info{namespace="ml", pod="r0", gang="ring"}
+        values: 1x6
+      - series: poll_pipeline_gang_verdict_timestamp_seconds{namespace="ml", gang="ring", status="running", reason="cpu-bound", confidence="high"}
+        values: 0+60x3 stale
+      - series: poll_pipeline_gang_verdict_timestamp_seconds{namespace="ml", gang="ring", status="stalled", reason="no-progress", confidence="low"}
+        values: _x4 240+60x2
+    alert_rule_test:
+      - {alertname: PollPipelineStalled, eval_time: 3m, exp_alerts: []}
+      - {alertname: PollPipelineGangFailed, eval_time: 3m, exp_alerts: []}
+      - alertname: PollPipelineGangFailed
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, gang: ring}
+            exp_annotations:
+              summary: The gang ml/ring has failed. It is stalled (no-progress), and no rank stands out.
+              runbook: docs/alerts.md#pollpipelinegangfailed
+
+  - name: ranks that die before the controller is scraped warn once, though they run again
+    interval: 1m
+    input_series:
+      - series: poll_pipeline_controller_leader
+        values: 1x4
+      - series: poll_pipeline_gang_joined_timestamp_seconds{namespace="ml", pod="r0"}
+        values: 0x4
+      - series: poll_pipeline_gang_joined_timestamp_seconds{namespace="ml", pod="r1"}
+        values: 0x4
+      - series: poll_pipeline_last_death_timestamp_seconds{namespace="ml", pod="r0", reason="exit-code"}
+        values: _ 40x3
+      - series: poll_pipeline_last_death_timestamp_seconds{namespace="ml", pod="r1", reason="oom-killed"}
+        values: _ 20x3
+      - series: poll_pipeline_gang_member_info{namespace="ml", pod="r0", gang="ring"}
+        values: _ _ 1x2
+      - series: poll_pipeline_gang_member_info{namespace="ml", pod="r1", gang="ring"}
+        values: _ _ 1x2
+    alert_rule_test:
+      - {alertname: PollPipelineDied, eval_time: 1m, exp_alerts: []}
+      - {alertname: PollPipelineDied, eval_time: 3m, exp_alerts: []}
+      - alertname: PollPipelineGangFailed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, gang: ring}
+            exp_annotations:
+              summary: The gang ml/ring has failed. It runs again; r1 died first.
+              runbook: docs/alerts.md#pollpipelinegangfailed
+
+  - name: a new pod that the controller does not take for a rank alerts for itself
+    interval: 1m
+    input_series:
+      - series: poll_pipeline_controller_leader
+        values: 1x3
+      - series: poll_pipeline_gang_joined_timestamp_seconds{namespace="ml", pod="sweep-0"}
+        values: 0x3
+      - series: poll_pipeline_last_death_timestamp_seconds{namespace="ml", pod="sweep-0", reason="oom-killed"}
+        values: _ 20x2
+    alert_rule_test:
+      - alertname: PollPipelineDied
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, pod: sweep-0, reason: oom-killed}
+            exp_annotations:
+              summary: ml/sweep-0 died (oom-killed).
+              runbook: docs/alerts.md#pollpipelinedied
+
+  - name: a hung collective warns once for a gang, and for each pod outside one
+    interval: 1m
+    input_series:
+      - series: poll_pipeline_advisory{namespace="ml", pod="r0", advisory="collective-spin"}
+        values: "1"
+      - series: poll_pipeline_advisory{namespace="ml", pod="r1", advisory="collective-spin"}
+        values: "1"
+      - series: poll_pipeline_advisory{namespace="ml", pod="alone", advisory="collective-spin"}
+        values: "1"
+      - series: poll_pipeline_gang_member_info{namespace="ml", pod="r0", gang="ring"}
+        values: "1"
+      - series: poll_pipeline_gang_member_info{namespace="ml", pod="r1", gang="ring"}
+        values: "1"
+    alert_rule_test:
+      - alertname: PollPipelineCollectiveSpin
+        eval_time: 0m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, gang: ring}
+            exp_annotations:
+              summary: ml/ring seems to spin in a hung collective.
+              runbook: docs/alerts.md#pollpipelinecollectivespin
+          - exp_labels: {severity: warning, namespace: ml, pod: alone}
+            exp_annotations:
+              summary: ml/alone seems to spin in a hung collective.
+              runbook: docs/alerts.md#pollpipelinecollectivespin
+
+  - name: each other advisory warns, and those that come and go only when they last
+    interval: 1m
+    input_series:
+      - series: poll_pipeline_advisory{namespace="ml", pod="a", advisory="oom-risk"}
+        values: 1x15
+      - series: poll_pipeline_advisory{namespace="ml", pod="a", advisory="child-oom-killed"}
+        values: 1x15
+      - series: poll_pipeline_advisory{namespace="ml", pod="a", advisory="straggler"}
+        values: 1x15
+      - series: poll_pipeline_advisory{namespace="ml", pod="a", advisory="gpu-idle"}
+        values: 1x15
+      - series: poll_pipeline_advisory{namespace="ml", pod="a", advisory="cpu-starved"}
+        values: 1x15
+    alert_rule_test:
+      - alertname: PollPipelineOomRisk
+        eval_time: 0m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, pod: a, advisory: oom-risk}
+            exp_annotations:
+              summary: ml/a is on course to run out of memory.
+              runbook: docs/alerts.md#pollpipelineoomrisk
+      - alertname: PollPipelineChildOomKilled
+        eval_time: 0m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, pod: a, advisory: child-oom-killed}
+            exp_annotations:
+              summary: ml/a has lost a process to the OOM killer.
+              runbook: docs/alerts.md#pollpipelinechildoomkilled
+      - {alertname: PollPipelineStraggler, eval_time: 4m, exp_alerts: []}
+      - alertname: PollPipelineStraggler
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, pod: a, advisory: straggler}
+            exp_annotations:
+              summary: ml/a holds its gang back.
+              runbook: docs/alerts.md#pollpipelinestraggler
+      - alertname: PollPipelineGpuIdle
+        eval_time: 0m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, pod: a, advisory: gpu-idle}
+            exp_annotations:
+              summary: ml/a holds GPUs that it does not use.
+              runbook: docs/alerts.md#pollpipelinegpuidle
+      - {alertname: PollPipelineCpuStarved, eval_time: 14m, exp_alerts: []}
+      - alertname: PollPipelineCpuStarved
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, pod: a, advisory: cpu-starved}
+            exp_annotations:
+              summary: ml/a is starved of CPU.
+              runbook: docs/alerts.md#pollpipelinecpustarved
+
+  - name: an agent that is lost or out of reach warns, and so do controllers of which none leads
+    interval: 1m
+    input_series:
+      - series: poll_pipeline_agent_lost_pods{lease="node-1"}
+        values: 8x10
+      - series: poll_pipeline_agent_unreachable_pods{lease="node-2"}
+        values: 8x10
+      - series: poll_pipeline_controller_leader
+        values: 1x10 0x11
+    alert_rule_test:
+      - alertname: PollPipelineAgentLost
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, lease: node-1}
+            exp_annotations:
+              summary: The agent with the Lease node-1 is lost, and nothing watches its pods.
+              runbook: docs/alerts.md#pollpipelineagentlost
+      - alertname: PollPipelineAgentUnreachable
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, lease: node-2}
+            exp_annotations:
+              summary: The controller can't reach the agent with the Lease node-2.
+              runbook: docs/alerts.md#pollpipelineagentunreachable
+      - {alertname: PollPipelineControllerAbsent, eval_time: 20m, exp_alerts: []}
+      - alertname: PollPipelineControllerAbsent
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: No controller leads, so no gang is judged.
+              runbook: docs/alerts.md#pollpipelinecontrollerabsent

@@ -38,9 +38,25 @@ sidecar:
   # Run a short Job that shows the sidecar in place.
   exampleJob: false
 
+# Judges gangs, and serves the whole fleet's verdicts. Sidecar mode has none.
+controller:
+  enabled: true
+  # One leads. Any other stands by, and serves verdicts too.
+  replicas: 1
+  resources:
+    requests:
+      cpu: 50m
+      memory: 128Mi
+    limits:
+      memory: 512Mi
+  nodeSelector:
+    kubernetes.io/os: linux
+  affinity: {}
+  tolerations: []
+
 serviceAccount:
   create: true
-  # Empty means the release's full name.
+  # Empty means the release's full name. The controller's account is this with "-controller".
   name: ""
 rbac:
   create: true

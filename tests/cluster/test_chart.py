@@ -17,7 +17,8 @@ WORKLOAD_KINDS = {"node": "DaemonSet", "exec": "Deployment", "sidecar": "Job"}
 
 
 def agent_pod(namespace, mode, *flags, **values):
-    objects = render(namespace, {"mode": mode, "sidecar": {"exampleJob": True}} | values, *flags)
+    alone = {"mode": mode, "sidecar": {"exampleJob": True}, "controller": {"enabled": False}}
+    objects = render(namespace, alone | values, *flags)
     return one(objects, WORKLOAD_KINDS[mode])["spec"]["template"]
 
 
@@ -90,6 +91,34 @@ def test_the_node_agent_may_not_exec_or_read_secrets(namespace):
 def test_the_other_modes_need_nothing_outside_their_namespace(namespace, mode):
     objects = render(namespace, {"mode": mode})
     assert {found["metadata"].get("namespace") for found in objects} == {namespace.name}
+
+
+def test_the_controller_may_only_read_and_annotate_pods_and_keep_leases(namespace):
+    objects = render(namespace, {"mode": "exec"}, "--show-only=templates/controller-rbac.yaml")
+    pods = {("pods", verb) for verb in ("list", "watch", "patch")}
+    assert grants(objects, "Role") == pods | {("leases", verb) for verb in ("get", "list", "create", "patch")}
+
+
+def test_the_controller_gets_none_of_the_node_agents_powers(namespace):
+    values = {"securityContext": {"runAsUser": 0}, "runtimeClassName": "nvidia"}
+    pod = one(render(namespace, values), "Deployment")["spec"]["template"]["spec"]
+    assert pod.keys().isdisjoint({"hostPID", "runtimeClassName"})
+    context = pod["containers"][0]["securityContext"]
+    assert (context["runAsNonRoot"], context.get("runAsUser")) == (True, None)
+
+
+def test_the_network_policy_lets_the_controller_reach_the_agents(namespace):
+    objects = render(namespace, {"networkPolicy": {"enabled": True}})
+    (peer,) = one(objects, "NetworkPolicy")["spec"]["ingress"][0]["from"]
+    controller = one(objects, "Deployment")["spec"]["template"]["metadata"]["labels"]
+    assert peer["podSelector"]["matchLabels"].items() <= controller.items()
+
+
+@pytest.mark.parametrize("values", [{"mode": "sidecar"}, {"controller": {"enabled": False}}])
+def test_a_controller_that_is_not_installed_is_not_missed(namespace, values):
+    objects = render(namespace, values | {"prometheusRule": {"enabled": True}})
+    assert [found for found in objects if "controller" in found["metadata"]["name"]] == []
+    assert "PollPipelineControllerAbsent" not in json.dumps(objects)
 
 
 def test_the_sidecar_may_write_nothing(namespace):

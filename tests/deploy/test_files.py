@@ -21,7 +21,8 @@ def read(path):
     return yaml.safe_load(path.read_text())
 
 
-ALERTS = [rule for group in read(ROOT / "rules/alerts.yaml")["groups"] for rule in group["rules"]]
+RULES = [rule for group in read(ROOT / "rules/alerts.yaml")["groups"] for rule in group["rules"]]
+ALERTS = [rule for rule in RULES if "alert" in rule]
 
 
 def test_the_values_schema_lists_every_setting():

@@ -24,11 +24,6 @@ enableServiceLinks: false
 {{- define "poll-pipeline.agentArgs" -}}
 - serve
 - --mode={{ .Values.mode }}
-- {{ printf "--selector=%s" .Values.selector | toJson }}
-{{- with include "poll-pipeline.watchNamespace" . }}
-- --namespace={{ . }}
-{{- else }}
-- --all-namespaces
-{{- end }}
+{{ include "poll-pipeline.scopeArgs" . }}
 - --state-dir=/state
 {{- end }}

@@ -29,6 +29,25 @@
 {{- if ne $chosen "*" }}{{ $chosen }}{{ end -}}
 {{- end }}
 
+{{/* The pods that the agents and the controller watch. */}}
+{{- define "poll-pipeline.scopeArgs" -}}
+- {{ printf "--selector=%s" .Values.selector | toJson }}
+{{- with include "poll-pipeline.watchNamespace" . }}
+- --namespace={{ . }}
+{{- else }}
+- --all-namespaces
+{{- end }}
+{{- end }}
+
+{{/* Sidecars publish nothing that a controller could read. */}}
+{{- define "poll-pipeline.hasController" -}}
+{{- if and .Values.controller.enabled (ne .Values.mode "sidecar") }}true{{ end -}}
+{{- end }}
+
+{{- define "poll-pipeline.controllerAccountName" -}}
+{{ include "poll-pipeline.serviceAccountName" . }}-controller
+{{- end }}
+
 {{- define "poll-pipeline.releaseLabels" -}}
 app.kubernetes.io/name: poll-pipeline
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
@@ -37,6 +56,11 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- define "poll-pipeline.agentLabels" -}}
 {{ include "poll-pipeline.releaseLabels" . }}
 app.kubernetes.io/component: agent
+{{- end }}
+
+{{- define "poll-pipeline.controllerLabels" -}}
+{{ include "poll-pipeline.releaseLabels" . }}
+app.kubernetes.io/component: controller
 {{- end }}
 
 {{- define "poll-pipeline.labels" -}}

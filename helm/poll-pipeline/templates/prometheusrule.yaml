@@ -7,7 +7,9 @@ spec:
   groups:
     {{- range (.Files.Get "files/alerts.yaml" | fromYaml).groups }}
     {{- /* Sidecars come and go with their jobs, so there may well be none. */}}
-    {{- if not (and (eq $.Values.mode "sidecar") (eq .name "poll-pipeline-presence")) }}
+    {{- $agents := and (eq $.Values.mode "sidecar") (eq .name "poll-pipeline-presence") }}
+    {{- $controller := and (not (include "poll-pipeline.hasController" $)) (eq .name "poll-pipeline-controller") }}
+    {{- if not (or $agents $controller) }}
     {{- list . | toYaml | nindent 4 }}
     {{- end }}
     {{- end }}

@@ -1,0 +1,49 @@
+{{- if include "poll-pipeline.hasController" . }}
+{{- $own := .Values.controller }}
+{{- /* The agents' resources and security context are not the controller's. */}}
+{{- $container := dict "Chart" .Chart "Values" (dict "image" .Values.image "resources" $own.resources "securityContext" dict) }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "poll-pipeline.metadata" (dict "root" . "suffix" "controller") | nindent 2 }}
+spec:
+  replicas: {{ $own.replicas }}
+  selector:
+    matchLabels:
+      {{- include "poll-pipeline.controllerLabels" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- merge (include "poll-pipeline.controllerLabels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+      annotations:
+        checksum/secret: {{ include "poll-pipeline.secretSettings" . | sha256sum | quote }}
+        {{- with .Values.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    spec:
+      serviceAccountName: {{ include "poll-pipeline.controllerAccountName" . }}
+      enableServiceLinks: false
+      {{- range $field, $value := merge (pick .Values "imagePullSecrets" "priorityClassName") (pick $own "nodeSelector" "affinity" "tolerations") }}
+      {{- with $value }}
+      {{ $field }}: {{ toJson . }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - {{ include "poll-pipeline.container" (dict "root" $container "securityContext" (include "poll-pipeline.restricted" .)) | indent 10 | trim }}
+          args:
+            - controller
+            {{- include "poll-pipeline.scopeArgs" . | nindent 12 }}
+          env:
+            {{- include "poll-pipeline.env" . | trim | nindent 12 }}
+          {{- include "poll-pipeline.probes" . | nindent 10 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "poll-pipeline.metadata" (dict "root" . "suffix" "controller") | nindent 2 }}
+spec:
+  selector:
+    {{- include "poll-pipeline.controllerLabels" . | nindent 4 }}
+  ports:
+    - {name: http, port: 9754, targetPort: poll-pipeline}
+{{- end }}
