@@ -242,6 +242,20 @@ tests:
               summary: The gang ml/ring has failed. It runs again; r1 died first.
               runbook: docs/alerts.md#pollpipelinegangfailed
 
+  - name: ranks that hang on after a dead peer's series have ended still warn
+    interval: 1m
+    input_series:
+      - series: poll_pipeline_gang_verdict_timestamp_seconds{namespace="ml", gang="ring", status="dead", reason="signal", confidence="high", culprit="r1"}
+        values: 0 60
+    alert_rule_test:
+      - alertname: PollPipelineGangFailed
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, gang: ring}
+            exp_annotations:
+              summary: The gang ml/ring has failed. It is dead (signal), and the culprit is r1.
+              runbook: docs/alerts.md#pollpipelinegangfailed
+
   - name: a new pod that the controller does not take for a rank alerts for itself
     interval: 1m
     input_series:

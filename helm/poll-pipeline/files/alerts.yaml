@@ -47,7 +47,7 @@ groups:
       - alert: PollPipelineGangFailed
         expr: |
           group by (namespace, gang) (
-            gang:poll_pipeline_gang_verdict:latest{status=~"stalled|transfer_wedged"}
+            gang:poll_pipeline_gang_verdict:latest{status=~"stalled|transfer_wedged|dead"}
             or pod:poll_pipeline_gang_death:timestamp)
           unless on (namespace, gang)
             gang:poll_pipeline_gang_verdict:latest{status=~"stalled|transfer_wedged", confidence="high"}
