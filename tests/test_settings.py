@@ -22,7 +22,11 @@ def test_durations_read_as_people_write_them(text, seconds):
     assert parse_duration(text) == seconds
 
 
-@pytest.mark.parametrize("text", ["", "soon", "-5s", "1h30", "15M", "1:30", "nan", "inf", "1,5s", True])
+@pytest.mark.parametrize(
+    "text",
+    ["", "soon", "-5s", "1h30", "15M", "1:30", "nan", "inf", "1,5s", True, 10**400, "1" * 100_000 + "x"],
+    ids=lambda text: str(text)[:9],
+)
 def test_anything_else_is_not_guessed_at(text):
     with pytest.raises(ValueError, match="not a duration"):
         parse_duration(text)
@@ -48,6 +52,7 @@ def test_the_default_interval_shrinks_to_fit_a_short_window():
         ("stall_aftr: 1m", "unknown setting 'stall_aftr'.*did you mean 'stall_after'"),
         ("stall_after: 1:30", "'1:30' is not a duration"),
         ("interval: 5s\ninterval: 6s", "line 2: 'interval' is given twice"),
+        ("quiet_until: 3600", "a time with its zone"),
         ("- 5s", "name: value"),
         ("match: '('", "not an RE2 regular expression"),
         ("signals_off: [disk]", "signals_off"),

@@ -10,19 +10,16 @@ from poll_pipeline.sources.source import Source
 from poll_pipeline.sources.targets import open_targets
 from poll_pipeline.state import StateStore, default_directory
 from poll_pipeline.target import Target
-from poll_pipeline.verdict import ENDINGS
+from poll_pipeline.verdict import ENDINGS, STALLS
 from poll_pipeline.watcher import Judgement, Watcher
 
 _SECOND_LOOK_SECONDS = 1.0
 
 
 def look(watcher: Watcher, settings: Settings) -> list[Judgement]:
-    """Take a tick. A first sample has no rates, so for a workload with no history take a second."""
+    """Take a tick, and a second if the first cannot show what a workload is doing at this moment."""
     latest = {judgement.number: judgement for judgement in watcher.tick(thorough=True)}
-    if any(
-        isinstance(j.sample.readings, Readings) and j.history.elapsed is None and not j.last
-        for j in latest.values()
-    ):
+    if any(map(_needs_second_look, latest.values())):
         time.sleep(min(_SECOND_LOOK_SECONDS, max(settings.interval, 0.5)))
         for judgement in watcher.tick(thorough=True):
             first = latest.get(judgement.number)
@@ -30,6 +27,16 @@ def look(watcher: Watcher, settings: Settings) -> list[Judgement]:
             if first is None or first.verdict.status not in ENDINGS or judgement.repeated:
                 latest[judgement.number] = judgement
     return sorted(latest.values(), key=lambda judgement: judgement.verdict.workload.name)
+
+
+def _needs_second_look(judged: Judgement) -> bool:
+    """A first sample has no rates, and the average across a long gap hides work that has only just begun."""
+    elapsed = judged.history.elapsed
+    if judged.last or not isinstance(judged.sample.readings, Readings):
+        return False
+    return elapsed is None or (
+        judged.verdict.status in STALLS and elapsed > judged.history.window(judged.settings) / 2
+    )
 
 
 def check_targets(target: Target, settings: Settings) -> list[Judgement]:

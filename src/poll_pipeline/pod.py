@@ -9,6 +9,8 @@ Json = dict[str, Any]
 _DEFAULT_CONTAINER = "kubectl.kubernetes.io/default-container"
 _COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 _DISRUPTIONS = {"PreemptionByScheduler": "preempted", "Preempting": "preempted", "DeletionByPodGC": "deleted"}
+# A deletion with no grace left may be only the kubelet's last step in one that began this much earlier.
+_FINAL_DELETE_SECONDS = 60
 # Kubeflow's notebooks are StatefulSets with the first label; JupyterHub's servers have the second.
 _NOTEBOOK_LABELS = ("notebook-name", "hub.jupyter.org/username")
 
@@ -161,7 +163,9 @@ class Pod:
         if self.status.get("reason") in ("Evicted", "Preempting"):
             return _DISRUPTIONS.get(self.status["reason"], "evicted"), None
         if deadline := seconds(self.metadata.get("deletionTimestamp")):
-            return "deleted", deadline - self.metadata.get("deletionGracePeriodSeconds", 0)
+            return "deleted", deadline - (
+                self.metadata.get("deletionGracePeriodSeconds") or _FINAL_DELETE_SECONDS
+            )
         return None
 
     def was_replaced_by(self, other: "Pod") -> bool:

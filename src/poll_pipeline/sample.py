@@ -72,7 +72,9 @@ class Wait(StrEnum):
 
 
 class Thread(NamedTuple):
-    """`untimed` and `switches` are read for a main thread in a futex wait: the second if the first is denied."""
+    """`untimed` is read for a main thread in a futex wait. `switches` is read where that is denied, and for
+    any thread that waits for a filesystem.
+    """
 
     pid: int
     tid: int

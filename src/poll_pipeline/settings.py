@@ -40,6 +40,7 @@ TENANT_SETTINGS = frozenset(
 )  # fmt: skip
 # Annotations under the prefix that carry something other than a setting.
 _OTHER_ANNOTATIONS = frozenset({"verdict", "watch", "gang", "gang_verdict", "recover"})
+_LONGEST_ANNOTATION = 4096
 # The kubelet injects variables of these forms for each Service whose name starts with poll-pipeline.
 _SERVICE_LINK = re.compile(r"(^|_)(SERVICE_HOST|SERVICE_PORT(_.*)?|PORT(_\d+_(TCP|UDP|SCTP).*)?)$")
 
@@ -72,6 +73,13 @@ def _windows(value: object) -> object:
     if not all(separator for _, separator, _ in pairs):
         raise ValueError("write each as PHASE=DURATION, like download=1h")
     return {phase.strip(): window for phase, _, window in pairs}
+
+
+def _not_a_number(value: object) -> object:
+    # pydantic would read 3600, meant as an hour, as a moment in 1970.
+    if isinstance(value, int | float) or (isinstance(value, str) and ":" not in value):
+        raise ValueError("write a time with its zone, like 2027-01-04T06:00:00Z")
+    return value
 
 
 def _path_text(value: str) -> str:
@@ -119,7 +127,7 @@ class Settings(BaseSettings):
 
     phase_pattern: Pattern = r"\[phase=([\w.-]{1,64})\]"
     phase_windows: Annotated[dict[str, _Window], BeforeValidator(_windows)] = {}
-    quiet_until: AwareDatetime | None = None
+    quiet_until: Annotated[AwareDatetime, BeforeValidator(_not_a_number)] | None = None
     profile: Literal["auto", "job", "service"] = "auto"
 
     # In cores. The timers of a deadlocked process burn about 0.015.
@@ -209,7 +217,11 @@ def with_annotations(settings: Settings, annotations: Mapping[str, str]) -> tupl
     warnings, wanted = [], {}
     for key, value in sorted(setting_annotations(annotations).items()):
         name = _field_name(key.removeprefix(ANNOTATION_PREFIX))
-        if name in TENANT_SETTINGS:
+        if len(value) > _LONGEST_ANNOTATION:
+            warnings.append(
+                f"annotation {key} is ignored: it is over {_LONGEST_ANNOTATION:,} characters long"
+            )
+        elif name in TENANT_SETTINGS:
             wanted[key] = (name, value)
         else:
             warnings.append(f"annotation {key} is ignored: it is not a setting that a pod may change")

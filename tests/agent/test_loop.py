@@ -13,7 +13,7 @@ from prometheus_client import generate_latest
 
 from poll_pipeline.agent.herald import Receivers
 from poll_pipeline.agent.loop import Agent
-from poll_pipeline.sample import Lifecycle, Sample
+from poll_pipeline.sample import Lifecycle, Sample, Unreadable
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.cursor import Cursor
 from poll_pipeline.state import StateStore
@@ -134,3 +134,24 @@ def test_a_sidecar_with_everything_wrong_keeps_its_good_settings_and_exits_0(rec
         assert get(port, "/verdicts/default/trainer")[0] == 200
         assert sidecar.stop() == 0
     assert "hunter2" not in sidecar.stderr
+
+
+def test_one_failed_probe_does_not_announce_a_death_again(receiver, tmp_path, mocker):
+    settings = Settings(webhook_url=receiver.url)
+    source = Crashed("job", settings, over=False)
+    with running(Scripted(source), settings, tmp_path) as agent:
+        agent.tick()
+        mocker.patch.object(source, "sample", return_value=source.failed_sample(Unreadable("lost")))
+        agent.tick()
+        mocker.stopall()
+        agent.tick()
+    assert len(receiver.accepted("job")) == 1
+
+
+def test_a_fault_in_passing_on_one_verdict_spares_the_others(receiver, tmp_path):
+    settings = Settings(webhook_url=receiver.url)
+    sources = [Crashed(name, settings) for name in "abc"]
+    sources[0].cursor.container = "not UTF-8: \udce9"
+    with running(Scripted(*sources), settings, tmp_path) as agent:
+        agent.tick()
+    assert [len(receiver.accepted(name)) for name in "bc"] == [1, 1]

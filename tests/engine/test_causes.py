@@ -154,3 +154,9 @@ def test_a_zombie_from_before_the_watching_is_not_blamed():
     story = Story()
     story.spawn(50, state="Z")
     assert stall(story).reason == "no-progress"
+
+
+def test_writing_out_the_last_bytes_is_part_of_the_download_however_long_that_tick():
+    story = wedged_story()
+    story.tick(300, written=1e5)
+    assert said(stall(story)) == "transfer-wedged close-wait-unread high"

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from poll_pipeline.sample import Lifecycle, Presence
+from poll_pipeline.sample import Lifecycle, PartialDownload, Presence
 from poll_pipeline.verdict import Exit
-from tests.engine.story import MAIN, WINDOW, Story, said
+from tests.engine.story import MAIN, UNREADABLE, WINDOW, Story, said
 
 
 @pytest.mark.parametrize(
@@ -108,3 +108,16 @@ def test_a_job_that_ends_because_its_pod_is_being_deleted_is_not_dead():
     story = after_main_ends(Exit(143, 15), survivor=False)
     story.lifecycle = Lifecycle(disruption="deleted")
     assert said(story.tick(15)) == "unknown deleted low"
+
+
+def test_a_survivor_with_a_partial_download_is_the_job_even_if_it_was_never_seen_working():
+    story = after_main_ends(Exit(0), survivor=True)
+    story.show(partial_downloads=(PartialDownload(50, huggingface=True),))
+    assert story.run(WINDOW + 15).status == "transfer-wedged"
+    assert "done" not in {verdict.status for verdict in story.verdicts}
+
+
+def test_a_log_that_cannot_be_read_is_not_taken_for_an_old_one():
+    story = after_main_ends(None, survivor=False)
+    assert story.run(WINDOW, unreadable=UNREADABLE).status == "unknown"
+    assert story.run(30, unreadable=UNREADABLE).status == "dead"

@@ -136,7 +136,7 @@ def test_a_declared_wait_does_not_count_as_quiet():
     story.settings = Settings(quiet_until=datetime.fromtimestamp(story.wall_offset + story.clock + 7200, UTC))
     assert story.run(7200 + WINDOW - 30).status == "running"
     assert {verdict.status for verdict in story.verdicts} == {"running"}
-    assert story.run(30).status == "stalled"
+    assert story.run(45).status == "stalled"
 
 
 @pytest.mark.parametrize(
@@ -182,3 +182,23 @@ def test_a_new_start_gets_a_fresh_history(change):
     story.change(MAIN, start=round(story.clock * 100))
     verdict = story.tick(15)
     assert (said(verdict), verdict.quiet_seconds) == ("running quiet high", 0)
+
+
+def test_sparse_checks_count_the_window_from_the_end_of_a_declared_wait():
+    story = wedged_story()
+    story.settings = Settings(quiet_until=datetime.fromtimestamp(story.wall_offset + story.clock + 1775, UTC))
+    assert (story.tick(1800).status, story.verdicts[-1].quiet_seconds) == ("running", 25)
+
+
+def test_a_job_that_starts_between_sparse_checks_does_not_inherit_the_idle_time():
+    story = Story()
+    story.change(MAIN, role=Role.PLACEHOLDER)
+    assert story.look().reason == "idle"
+    story.spawn(50, old=False)
+    assert story.tick(1800).status == "running"
+
+
+def test_sparse_checks_find_a_wedge_that_has_a_heartbeat_but_are_not_sure_of_it():
+    story = wedged_story()
+    assert story.run(1800, step=600, tx=1500).status == "running"
+    assert said(story.tick(600, tx=1500)) == "transfer-wedged close-wait-unread low"

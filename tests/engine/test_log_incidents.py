@@ -8,7 +8,7 @@ import pytest
 
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.logs import read_container_log, read_log_files
-from poll_pipeline.sources.machine import Listing
+from poll_pipeline.sources.machine import Listing, ReadError
 from poll_pipeline.sources.shell import LocalChannel, Shell
 from poll_pipeline.sources.shell_files import ShellFiles
 from tests.engine.story import Story
@@ -43,3 +43,10 @@ def test_a_log_is_aged_by_its_own_pods_clock(incident):
     verdict = story.look(read.logs)
 
     assert (verdict.status, verdict.evidence.logs.age_seconds) == ("running", 30)
+
+
+def test_a_complaint_from_the_kubelet_is_not_a_silent_log():
+    with pytest.raises(ReadError):
+        read_container_log(
+            lambda **_: b"unable to retrieve container logs", None, Listing(0, 0, {}), Settings()
+        )

@@ -184,3 +184,21 @@ def test_a_signal_that_is_switched_off_is_left_out_of_every_rule():
     story.gpus = UNREADABLE
     verdict = story.run(WINDOW, rx=1e6)
     assert (verdict.status, verdict.evidence.gpu.state, verdict.evidence.blind) == ("stalled", "off", ())
+
+
+@pytest.mark.parametrize(
+    ("wakes_a_tick", "verdict"),
+    [
+        (40, "running io-bound high"),
+        (2, "stalled filesystem-wait low"),
+        (0.5, "stalled filesystem-wait high"),
+    ],
+    ids=["a mapped file", "a crawl", "a dead server's retries"],
+)
+def test_a_filesystem_that_keeps_answering_is_io(wakes_a_tick, verdict):
+    story = Story()
+    for tick in range(130):
+        story.show(threads=(Thread(MAIN, MAIN, Wait.FILESYSTEM, switches=int(tick * wakes_a_tick)),))
+        story.tick(15)
+        assert story.history.detail_due(story.settings) < story.clock
+    assert said(story.verdicts[-1]) == verdict

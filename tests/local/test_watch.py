@@ -159,3 +159,20 @@ def test_doctor_suggests_the_mend_for_buffered_output(sessions, tmp_path):
     result = run("doctor", f"--pid={pid}")
     assert result.returncode == 0
     assert "mend: set PYTHONUNBUFFERED=1" in result.stdout
+
+
+def test_the_watchers_own_output_is_not_the_jobs_log(hung, tmp_path):
+    command = [POLL_PIPELINE, "watch", f"--pid={hung}", "--json", "--stall-after=1s", "--exit-on-stall"]
+    with (tmp_path / "job.log").open("a") as shared:
+        assert subprocess.run(command, stdout=shared, timeout=60).returncode == 4
+    assert "the watcher's own output" in (tmp_path / "job.log").read_text()
+
+
+def test_a_log_whose_name_is_not_utf_8_is_read(start, tmp_path):
+    pid = start("print('step 1'); time.sleep(600)", log="caf\udce9.log")
+
+    def log_age():
+        verdict, _ = check(f"--pid={pid}", state=tmp_path / "state")
+        return verdict["evidence"]["logs"]["age_seconds"] is not None
+
+    assert wait_for(log_age, "the log to be read")

@@ -5,7 +5,7 @@ import pytest
 from poll_pipeline.kube.feed import PodRecord
 from poll_pipeline.sources.lifecycle import final_termination, lifecycle_of, will_restart
 from poll_pipeline.verdict import Exit
-from tests.pods.made_up import RUNNING, deleted_at, exited, owned_by, pod, waiting
+from tests.pods.made_up import RUNNING, deleted_at, exited, owned_by, pod, stamp, waiting
 
 ALWAYS = {"restartPolicy": "Always"}
 
@@ -45,6 +45,13 @@ def test_a_restarted_container_is_alive_and_remembers_its_last_exit():
 @pytest.mark.parametrize(("ended", "disruption"), [(90, None), (100, "deleted"), (110, "deleted")])
 def test_an_exit_counts_only_if_it_clearly_came_before_the_deletion(code, ended, disruption):
     assert lifecycle(pod(exited(code, at=ended), metadata=deleted_at(100))).disruption == disruption
+
+
+@pytest.mark.parametrize(("first_seen", "last_step"), [(("deleted", 100), 300), (None, 110)])
+def test_the_kubelets_last_step_in_a_deletion_does_not_turn_it_into_a_death(first_seen, last_step):
+    metadata = {"deletionTimestamp": stamp(last_step), "deletionGracePeriodSeconds": 0}
+    found = lifecycle(pod(exited(137, at=103), metadata=metadata), first_disruption=first_seen)
+    assert found.disruption == "deleted"
 
 
 def test_a_crash_seen_before_the_deletion_counts_however_close_the_two_were():

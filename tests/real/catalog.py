@@ -128,6 +128,9 @@ BATCHES = {
             outside="fuse.py hung-cached-reads",
         ),
         healthy("waits.py fuse-slow-reads", Expect("running", "io-bound"), outside="fuse.py slow-reads"),
+        healthy(
+            "waits.py fuse-slow-mapping", Expect("running", "io-bound"), outside="fuse.py slow-cached-reads"
+        ),
         healthy("computing.py bursts", RUNNING),
         healthy("computing.py main-thread-exited", CPU_BOUND),
         healthy("computing.py starved", CPU_BOUND, outside="computing.py core-hog"),

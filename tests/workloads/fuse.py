@@ -80,6 +80,10 @@ def slow_reads(job):
     serve(job)
 
 
+def slow_cached_reads(job):
+    serve(job, open_flags=0)
+
+
 def hung_reads(job):
     """A reader waits in state S."""
     serve(job, never_answer={READ})
@@ -96,4 +100,4 @@ def hung_lookups(job):
 
 
 if __name__ == "__main__":
-    main(slow_reads, hung_reads, hung_cached_reads, hung_lookups)
+    main(slow_reads, slow_cached_reads, hung_reads, hung_cached_reads, hung_lookups)

@@ -1,6 +1,7 @@
 """Waits on locks, pipes, a terminal and a filesystem."""
 
 import fcntl
+import mmap
 import os
 import time
 
@@ -98,6 +99,15 @@ def fuse_slow_reads(job):
             pass
 
 
+def fuse_slow_mapping(job):
+    """As safetensors loads weights: page faults, which no byte counter shows."""
+    job.begin()
+    with open_shard(job) as shard, mmap.mmap(shard.fileno(), 2**32, prot=mmap.PROT_READ) as weights:
+        job.mark("steady")
+        for offset in range(0, len(weights), mmap.PAGESIZE):
+            weights[offset]
+
+
 if __name__ == "__main__":
     main(
         idle_lock_holder,
@@ -109,4 +119,5 @@ if __name__ == "__main__":
         stdin_prompt,
         fuse_hung_read,
         fuse_slow_reads,
+        fuse_slow_mapping,
     )

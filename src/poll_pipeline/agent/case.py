@@ -52,12 +52,16 @@ class Case:
         verdict = self._upheld(judged, vouched)
         if judged.last:
             self.ended = self._end_of(verdict)
-        self._show(verdict, judged.number)
+        # A pod that ended long before this agent saw it is no news.
+        recent = self.ended > time.time() - judged.settings.retain
+        self._show(verdict, judged.number, recent=recent)
         self._herald.warn_of_annotations(verdict)
         if first_look and self._herald.has_spoken:
             return
-        # A pod that ended long before any agent saw it is no news.
-        if self._herald.has_spoken or self.ended > time.time() - judged.settings.retain:
+        # To announce a passing failure of the probe would be to announce again what stood before it.
+        blind_for = (verdict.time - verdict.since).total_seconds()
+        passing = verdict.reason == "probe-failed" and blind_for < judged.settings.stall_after / 3
+        if (judged.last or not passing) if self._herald.has_spoken else recent:
             self._herald.announce(verdict)
         self._herald.publish(verdict)
 
@@ -87,12 +91,13 @@ class Case:
             self._claimed_stall = None
         return upheld or judged.verdict
 
-    def _show(self, verdict: Verdict, order: int) -> None:
+    def _show(self, verdict: Verdict, order: int, *, recent: bool) -> None:
         pod, news = self.source.pod, headline(verdict)
         owner = owner_of(pod) if pod else f"Pod/{verdict.workload.pod}"
         joined = seconds(pod.status.get("startTime")) if pod and membership_of(pod) else None
-        self._roster.put(Row(verdict, owner, self.ended, order, joined))
-        if verdict.status is Status.DEAD and news != self._death:
+        if recent or self.verdict:
+            self._roster.put(Row(verdict, owner, self.ended, order, joined))
+        if recent and verdict.status is Status.DEAD and news != self._death:
             self._death = news
             death = Row(verdict, owner, self._end_of(verdict))
             self._roster.add_death(death, counted=not self._herald.has_told(verdict))

@@ -73,7 +73,11 @@ class Agent:
             self._meters.probe_time.observe(time.monotonic() - started)
             self._meters.probe_errors.inc(isinstance(judged.sample.readings, Unreadable))
             vouched = self._heartbeat and self._heartbeat.inherited
-            self._cases[judged.source].take(judged, vouched or ())
+            try:
+                self._cases[judged.source].take(judged, vouched or ())
+            except Exception:
+                # The workloads that come after this one must still be judged.
+                _log.exception("a verdict was not passed on", extra={"workload": judged.source.key})
         self._tidy()
         if self._heartbeat and listed:
             inherited = self._heartbeat.inherited or ()

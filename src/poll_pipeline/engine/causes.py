@@ -54,7 +54,8 @@ def _filesystem_wait(scene: Scene) -> Iterator[Cause]:
                 "filesystem-wait",
                 f"Process {thread.pid} waits for a filesystem that does not answer.",
                 "Check the mount and replace the pod. A replay in place does not cure a hung mount.",
-                strong=waited >= scene.window / 5,
+                strong=waited >= scene.window / 5
+                and not scene.history.io.weak_since(scene.now.clock - scene.window / 2),
             )
 
 

@@ -42,7 +42,9 @@ def judge_exit(ending: Exit, *, crash_loop: bool = False) -> Finding:
 
 
 def judge_disruption(disruption: str) -> Finding:
-    summary = f"The pod was {disruption}, so its end says nothing about the job."
+    # To a watch, a pod that stops matching its selector looks deleted.
+    event = "deleted or is no longer selected" if disruption == "deleted" else disruption
+    summary = f"The pod was {event}, so its end says nothing about the job."
     return Finding(Status.UNKNOWN, disruption, Confidence.LOW, summary)
 
 
@@ -53,7 +55,7 @@ def judge_main_ended(history: History, readings: Readings, now: Moment, window: 
     survivors = any(p.role in (Role.WORK, Role.LAUNCHER) and not p.ended for p in readings.processes)
     vetoes = _survivor_veto(history, history.main_ended, now, window) if survivors else {}
     if ending := history.main_exit:
-        took_over = survivors and now.worked - history.main_ended.worked >= window / 5
+        took_over = survivors and _survivors_took_over(history, history.main_ended, readings, now, window)
         if ending.code == 0 and took_over and not history.advancing:
             # A launcher's success must not be the verdict on the job that it left running, if that hangs.
             return None
@@ -66,9 +68,22 @@ def judge_main_ended(history: History, readings: Readings, now: Moment, window: 
     vetoes = _signs_of_life(history, now, window) | vetoes
     if vetoes:
         return _vetoed("Its main process is gone", vetoes)
+    unread = [track.signal for track in (history.logs, history.outputs) if track.state is SignalState.UNKNOWN]
+    if unread and now.clock - history.main_ended.clock <= window:
+        summary = f"Its main process is gone, and its {' and '.join(unread)}, which could veto that, cannot be read."
+        return Finding(Status.UNKNOWN, "probe-failed", Confidence.LOW, summary)
     summary = "Its main process is gone, with no known exit code and no sign of life."
     remedy = advice("See in its log whether it finished, and replay the job if it did not.")
     return Finding(Status.DEAD, "process-gone", Confidence.LOW, summary, remedy=remedy)
+
+
+def _survivors_took_over(
+    history: History, ended: Moment, readings: Readings, now: Moment, window: float
+) -> bool:
+    """Whether they are the job itself, and not helpers that it left behind."""
+    transferred = history.network_moved is not None and history.network_moved.clock > ended.clock
+    downloading = readings.detail is not None and bool(readings.detail.partial_downloads)
+    return transferred or downloading or now.worked - ended.worked >= window / 5
 
 
 def _signs_of_life(history: History, now: Moment, window: float) -> dict[str, str]:

@@ -51,6 +51,10 @@ class History:
     cold: bool = False
     # A stall was reported, and no progress has followed.
     stalled: bool = False
+    # The last sample was quiet by design, and nothing tells for how long after it that held.
+    excused: bool = False
+    # The end of the latest gap with weak average rates, which may have been a burst of real work.
+    blurred_at: float | None = None
 
     main_ended: Moment | None = None
     main_exit: Exit | None = None
@@ -74,6 +78,9 @@ class History:
     def last_progress(self) -> float | None:
         return latest(*(track.advanced_at for track in self.tracks))
 
+    def blurred_since(self, moment: float) -> bool:
+        return self.blurred_at is not None and self.blurred_at > moment
+
     def window(self, settings: Settings) -> float:
         return _window(settings, self.phase)
 
@@ -82,7 +89,8 @@ class History:
 
         A working job needs them only now and then, to tell which of its sockets are leftovers.
         """
-        if self.clues.read_at is None or not self.advancing or self.cpu.only_runnable:
+        needs_threads = self.cpu.only_runnable or self.io.only_answered or self.main_ended
+        if self.clues.read_at is None or not self.advancing or needs_threads:
             return -math.inf
         return self.clues.read_at + self.window(settings) / 10
 
@@ -114,8 +122,17 @@ class History:
         worked = max((track.worked_for(tick) for track in advancing), default=0.0)
         computed = worked if any(track.signal in (Signal.CPU, Signal.GPU) for track in advancing) else 0.0
         now = Moment(clock, before.worked + worked, before.computed + computed) if before else Moment(clock)
+        # The last bytes of a download are read or written just after they arrive, often on the next tick.
+        tail = self.network.state is SignalState.ADVANCING and advancing == [observed.io]
+        transferred = tail or observed.network.state is SignalState.ADVANCING
         main_ended = readings.presence is Presence.GONE or readings.main_exit is not None
-        restart_quiet = before is None or (tick.is_gap and self._gap_may_hide_work(observed))
+        rates = (observed.cpu, observed.network, observed.io)
+        blurred = tick.is_gap and not advancing and any(track.state is SignalState.WEAK for track in rates)
+        blurred_at = clock if blurred else self.blurred_at
+        # Further weak gaps do count, or sparse checks would never find a wedge that has a heartbeat.
+        first_blur = blurred and self.blurred_at is None
+        unobserved = first_blur or (tick.is_gap and self.gpu.state is SignalState.ADVANCING)
+        restart_quiet = before is None or self.excused or unobserved
         return replace(
             observed,
             launch=readings.launch,
@@ -125,17 +142,15 @@ class History:
             phase=phase,
             now=now,
             elapsed=tick.elapsed,
-            network_moved=now if observed.network.state is SignalState.ADVANCING else self.network_moved,
+            network_moved=now if transferred else self.network_moved,
             observed_since=clock if restart_quiet else self.observed_since,
             cold=not advancing and (self.cold or before is None) and observed._long_silent(tick),
             stalled=self.stalled and not advancing,
+            excused=False,
+            blurred_at=None if advancing else blurred_at,
             main_ended=(self.main_ended or now) if main_ended else None,
             main_exit=readings.main_exit or self.main_exit,
         )
-
-    def _gap_may_hide_work(self, after: "History") -> bool:
-        rates = (after.cpu, after.network, after.io)
-        return self.gpu.state is SignalState.ADVANCING or any(t.state is SignalState.WEAK for t in rates)
 
     def _long_silent(self, tick: Tick) -> bool:
         # A job cannot have been silent for longer than it has existed, whatever old log lies there.

@@ -90,6 +90,7 @@ def _stall(scene: Scene, cause: Cause, quiet: float) -> Finding:
     history, last_half = scene.history, scene.now.clock - scene.window / 2
     sure = (
         cause.strong
+        and not history.blurred_since(last_half)
         and not history.cpu.weak_since(last_half)
         and not history.network.unknown_since(last_half)
     )

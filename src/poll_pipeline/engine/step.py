@@ -95,7 +95,11 @@ def _judge_readings(
     if finding:
         return history, finding
     if finding := liveness.judge_designed_wait(sample, readings, settings):
-        return replace(history, observed_since=now.clock, cold=False, stalled=False), finding
+        return replace(history, observed_since=now.clock, cold=False, stalled=False, excused=True), finding
+    if settings.quiet_until:
+        # A declared wait can begin and end between two checks.
+        wait_ended = now.clock - (sample.time - settings.quiet_until.timestamp())
+        history = replace(history, observed_since=max(history.observed_since, wait_ended))
     scene = Scene(history, readings, readings.detail or _NOT_READ, now, window, sample.gang_addresses)
     finding = liveness.judge_quiet(scene, settings)
     return replace(history, stalled=finding.status in STALLS), finding

@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from poll_pipeline.pod import Container, Pod
+from poll_pipeline.pod import Container, Json, Pod
 from poll_pipeline.sample import Membership
 
 GANG_LABEL = "poll-pipeline/gang"
@@ -87,6 +87,13 @@ def addresses_of(pod: Pod) -> tuple[str, ...]:
         with suppress(ValueError):
             addresses.append(str(ipaddress.ip_address(str(text))))
     return tuple(dict.fromkeys(addresses))
+
+
+def only_addresses(raw: Json) -> Pod:
+    """What `addresses_of` reads of a pod. An indexed Job can have thousands, and each agent follows them all."""
+    networks = raw["metadata"].get("annotations", {}).get(_NETWORK_STATUS, "[]")
+    metadata = {"uid": raw["metadata"]["uid"], "annotations": {_NETWORK_STATUS: networks}}
+    return Pod({"metadata": metadata, "status": {"podIPs": raw.get("status", {}).get("podIPs", ())}})
 
 
 def _owner_of(pod: Pod) -> _Owner | None:

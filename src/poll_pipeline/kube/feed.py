@@ -22,6 +22,12 @@ class PodRecord:
     undisturbed: Pod | None = None
     # It was deleted, or no longer matches the selector.
     gone: bool = False
+    # The kubelet's last step in a deletion moves the pod's own time stamp to after the exit.
+    first_disruption: tuple[str, float | None] | None = None
+
+    @property
+    def disruption(self) -> tuple[str, float | None] | None:
+        return self.first_disruption or self.pod.disruption
 
 
 class PodFeed:
@@ -149,7 +155,9 @@ class PodFeed:
                 self._arrivals.append(self._records[pod.uid])
             record = self._records.pop(pod.uid) if gone else self._records[pod.uid]
             if pod.disruption is None:
-                record.undisturbed = pod
+                record.undisturbed, record.first_disruption = pod, None
+            else:
+                record.first_disruption = record.first_disruption or pod.disruption
             record.pod, record.gone = pod, gone
             self.changes += 1
             self._changed.notify_all()

@@ -47,6 +47,6 @@ def post_event(
         kube.request("POST", resource_path(workload.namespace, "events"), body=event)
     except ApiError as error:
         if error.status != _ALREADY_THERE:
-            # A namespace that is being deleted refuses Events for good.
-            refused = error.status in (400, 403, 404, 422)
+            # A namespace that is being deleted refuses for good. An API server that is starting says 403 too.
+            refused = error.status in (400, 404, 422) or "being terminated" in str(error)
             raise DeliveryError(f"cannot create an Event: {error}", retry=not refused) from None

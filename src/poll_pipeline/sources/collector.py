@@ -82,7 +82,9 @@ class Collector:
             working = listing.clock - detail_due < shortest_window / 5
             detail, held = inspect(proc, listing, processes, main.pid if main else None, working=working)
             cursor.sockets, socket_problem = (None, held) if isinstance(held, Unreadable) else (held, None)
-        wanted = self.machine.shared_network or detail is not None
+        # A bystander's traffic can be taken off the interfaces' only if it is read on every tick.
+        bystanders = any(not socket.counted for socket in (cursor.sockets or {}).values())
+        wanted = self.machine.shared_network or detail is not None or bystanders
         network = Network(
             interfaces=attempt(lambda: parse_net_dev(text_of(texts, net_dev))),
             sockets=socket_problem or (attempt(self._socket_traffic) if wanted else _NOT_NEEDED),
@@ -150,11 +152,17 @@ class Collector:
             return job
         # The link reaches a file that was deleted, and the path one that outlives the process.
         paths = (
-            f"/proc/{job.pid}/fd/{number}" if target.endswith(" (deleted)") or "?" in target else target
+            f"/proc/{job.pid}/fd/{number}"
+            if target.endswith(" (deleted)") or not target.isprintable()
+            else target
             for number, target in sorted(targets.items())
             if is_file(target)
         )
-        return replace(job, log_paths=tuple(dict.fromkeys(paths)))
+        return replace(
+            job,
+            log_paths=tuple(dict.fromkeys(paths)),
+            logs_to_pipe=any(target.startswith("pipe:") for target in targets.values()),
+        )
 
     def _socket_traffic(self) -> tuple[SocketTraffic, ...]:
         held = self._cursor.sockets

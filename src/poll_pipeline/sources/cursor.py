@@ -19,6 +19,8 @@ class Job:
     named_at: float | None = None
     # Its standard output and error, where they are files.
     log_paths: tuple[str, ...] = ()
+    # One of the two is a pipe, which may lead to the container's log.
+    logs_to_pipe: bool = False
 
 
 class FilePosition(NamedTuple):

@@ -31,6 +31,7 @@ from poll_pipeline.sources.machine import DENIED, Descriptor, Listing, Proc, Rea
 _NO_WCHAN = Unreadable(
     "this kernel or sandbox has no wait channels", "none: stalls are found, but seldom named"
 )
+_MOST_FILESYSTEM_WAITERS = 256
 _ANY_ADDRESS = ("0.0.0.0", "::")
 
 
@@ -96,7 +97,7 @@ def inspect(
     readers = {
         pid for pid, targets in open_files.items() if standard_input and targets.get(0) == standard_input
     }
-    threads = _with_system_calls(proc, threads, readers)
+    threads = _with_filesystem_wakes(proc, _with_system_calls(proc, threads, readers))
     detail = replace(
         detail,
         threads=tuple(threads),
@@ -176,12 +177,7 @@ def _with_system_calls(proc: Proc, threads: list[Thread], stdin_readers: set[int
     def refined(thread: Thread) -> Thread:
         call = calls[thread.pid]
         if not isinstance(call, Syscall):
-            status = attempt(lambda: parse_status(text_of(statuses, f"{thread.pid}/status")))
-            return (
-                thread._replace(switches=status.context_switches)
-                if isinstance(status, ProcessStatus)
-                else thread
-            )
+            return _with_switches(thread, statuses, f"{thread.pid}/status")
         if call.is_timed_sleep:
             return thread._replace(wait=Wait.SLEEP)
         if call.reads_descriptor_zero and thread.pid in stdin_readers:
@@ -194,6 +190,18 @@ def _with_system_calls(proc: Proc, threads: list[Thread], stdin_readers: set[int
         return thread
 
     return [refined(thread) if thread.tid in calls else thread for thread in threads]
+
+
+def _with_filesystem_wakes(proc: Proc, threads: list[Thread]) -> list[Thread]:
+    waiting = [thread for thread in threads if thread.wait is Wait.FILESYSTEM][:_MOST_FILESYSTEM_WAITERS]
+    paths = {thread.tid: f"{thread.pid}/task/{thread.tid}/status" for thread in waiting}
+    statuses = proc.read(list(paths.values()))
+    return [_with_switches(t, statuses, paths[t.tid]) if t.tid in paths else t for t in threads]
+
+
+def _with_switches(thread: Thread, texts: Mapping[str, str | Unreadable], path: str) -> Thread:
+    status = attempt(lambda: parse_status(text_of(texts, path)))
+    return thread._replace(switches=status.context_switches) if isinstance(status, ProcessStatus) else thread
 
 
 def _lock_waits(proc: Proc, threads: Sequence[Thread]) -> tuple[LockWait, ...]:

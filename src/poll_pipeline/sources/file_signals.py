@@ -14,6 +14,7 @@ from poll_pipeline.sources.machine import Listing, Machine
 from poll_pipeline.verdict import Signal
 
 HUNG_MOUNT = "check that its mount answers"
+_SHARED_LOG = Unreadable("the watcher's own output goes to the same file", "send one of the two elsewhere")
 # A wall clock read in whole seconds wanders by one against the uptime.
 _CLOCK_JUMP_SECONDS = 5.0
 
@@ -49,7 +50,8 @@ class FileSignals:
                 )
                 self._started.add(self._log_files)
             # A job with log files of its own is not kept alive by what else its container prints.
-            if (fetch := self._machine.container_log) and not own_logs:
+            only_files = cursor.job is not None and bool(own_logs) and not cursor.job.logs_to_pipe
+            if (fetch := self._machine.container_log) and not only_files:
                 self._container_log.start(
                     partial(read_container_log, fetch, cursor.container_log, listing, settings)
                 )
@@ -93,7 +95,13 @@ class FileSignals:
         files, cursor = self._machine.files("logs"), self._cursor
         found = files.find(settings.log_globs, paths, purpose)
         known = cursor.log_files or {}
-        return read_log_files(files, found, known, cursor.log_files_read_at, listing, settings, purpose)
+        theirs = [file for file in found if file.identity not in self._machine.own_outputs]
+        read = read_log_files(files, theirs, known, cursor.log_files_read_at, listing, settings, purpose)
+        return (
+            read
+            if len(theirs) == len(found)
+            else read._replace(logs=replace(read.logs, unreadable=_SHARED_LOG))
+        )
 
     def _read_outputs(self, listing: Listing, settings: Settings, purpose: str) -> _OutputFiles:
         found = self._machine.files("outputs").find(settings.output_globs, (), purpose)

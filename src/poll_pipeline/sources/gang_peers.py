@@ -6,7 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable
 
-from poll_pipeline.fleet.membership import addresses_of, membership_of, selector_of
+from poll_pipeline.fleet.membership import addresses_of, membership_of, only_addresses, selector_of
 from poll_pipeline.kube.client import Kube
 from poll_pipeline.kube.feed import PodFeed
 from poll_pipeline.pod import Pod
@@ -22,7 +22,7 @@ class _GangWatch:
 
     def __init__(self, kube: Kube, namespace: str, selector: str) -> None:
         self._description = f"{selector} in {namespace}"
-        self._feed = PodFeed(kube, namespace, labels=selector)
+        self._feed = PodFeed(kube, namespace, labels=selector, keep=only_addresses)
         self._lock = threading.Lock()
         self._opened = False
         self._known: dict[str, tuple[Pod, tuple[str, ...]]] = {}

@@ -19,9 +19,9 @@ def exit_from(termination: Json) -> Exit:
 def final_termination(record: PodRecord, container: Container) -> Json | None:
     """The exit that stands for the container now, which during a back-off is its last."""
     if container.termination:
-        return _crash_that_ended_the_job(record.pod, container) or container.termination
+        return _crash_that_ended_the_job(record, container) or container.termination
     if container.running:
-        return _crash_that_ended_the_job(record.pod, container) if record.gone else None
+        return _crash_that_ended_the_job(record, container) if record.gone else None
     return container.last_termination
 
 
@@ -61,9 +61,9 @@ def _disruption(record: PodRecord, container: Container, termination: Json | Non
     if record.pod.status.get("reason") == "DeadlineExceeded" and container.succeeded:
         # It answered the kubelet's SIGTERM with a clean exit, which is not the same as finishing.
         return "timed-out"
-    if record.pod.disruption is None:
+    if record.disruption is None:
         return "deleted" if record.gone and termination is None else None
-    kind, began = record.pod.disruption
+    kind, began = record.disruption
     if termination is None:
         return kind
     earlier = record.undisturbed.container(container.name) if record.undisturbed else None
@@ -74,9 +74,9 @@ def _disruption(record: PodRecord, container: Container, termination: Json | Non
     return None if seen_first or clearly_first else kind
 
 
-def _crash_that_ended_the_job(pod: Pod, container: Container) -> Json | None:
-    crash, (kind, began) = container.last_termination, pod.disruption or (None, None)
-    if not (pod.job_name and crash and crash["exitCode"] and kind == "deleted" and began):
+def _crash_that_ended_the_job(record: PodRecord, container: Container) -> Json | None:
+    crash, (kind, began) = container.last_termination, record.disruption or (None, None)
+    if not (record.pod.job_name and crash and crash["exitCode"] and kind == "deleted" and began):
         return None
     return crash if 0 <= began - (seconds(crash.get("finishedAt")) or 0) <= _GAVE_UP_SECONDS else None
 

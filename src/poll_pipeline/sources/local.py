@@ -2,9 +2,11 @@
 
 import os
 import shutil
+import stat
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from poll_pipeline.errors import UsageError
@@ -30,6 +32,13 @@ def _boot_id() -> str:
         return os.uname().nodename
 
 
+def _own_outputs() -> Iterator[str]:
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if stat.S_ISREG((file := os.fstat(descriptor)).st_mode):
+                yield f"{file.st_dev}:{file.st_ino}"
+
+
 class LocalSource:
     def __init__(
         self, proc: LocalProc, gpus: Gpus, pid: int | None, settings: Settings, *, endless: bool
@@ -47,6 +56,7 @@ class LocalSource:
             gpus=gpus,
             shared_network=True,
             own_pid=os.getpid(),
+            own_outputs=frozenset(_own_outputs()),
         )
         self.collector: Collector | None = None
 

@@ -10,7 +10,7 @@ from poll_pipeline.probes.log_text import digest_lines, is_ignored, split_lines
 from poll_pipeline.sample import Logs, Unreadable
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.cursor import FilePosition, StreamPosition
-from poll_pipeline.sources.machine import ContainerLog, Files, Listing, Span
+from poll_pipeline.sources.machine import ContainerLog, Files, Listing, ReadError, Span
 
 # A tick takes the end of a flood. That is enough to tell new lines from repeats.
 _MOST_BYTES_OF_A_FILE = 256 << 10
@@ -95,6 +95,9 @@ def read_container_log(
         data = fetch(seconds=listing.clock - position.clock + _OVERLAP_SECONDS, lines=_MOST_STREAM_LINES)
     stamp, length = (position.stamp, position.length) if position else (0.0, 0)
     entries = _stamped_entries(data)
+    if data.strip() and not entries:
+        # The kubelet has already sent status 200 when it finds that it cannot read the log.
+        raise ReadError("the kubelet sent a complaint in place of the container's log")
     # After the node's clock is set back, new lines bear older stamps than the last one taken.
     if stamp > listing.wall + _OVERLAP_SECONDS:
         stamp, length = 0.0, 0
@@ -127,7 +130,7 @@ def combine(parts: Sequence[Logs | Unreadable | None]) -> Logs | None:
         backlog=tuple(line for logs in read for line in logs.backlog),
         backlog_age=min((logs.backlog_age for logs in read if logs.backlog_age is not None), default=None),
         phase=next((logs.phase for logs in read if logs.phase), None),
-        unreadable=next((part for part in parts if isinstance(part, Unreadable)), None),
+        unreadable=next(filter(None, (p.unreadable if isinstance(p, Logs) else p for p in parts)), None),
     )
 
 

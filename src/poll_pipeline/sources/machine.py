@@ -165,4 +165,6 @@ class Machine:
     nested_pids: bool = False
     # The watcher's own process, where it is in sight.
     own_pid: int | None = None
+    # The identities of the files that the watcher prints to. What it prints is no sign of the job's life.
+    own_outputs: frozenset[str] = frozenset()
     close: Callable[[], None] = lambda: None
