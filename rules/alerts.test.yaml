@@ -384,3 +384,26 @@ tests:
             exp_annotations:
               summary: No controller leads, so no gang is judged.
               runbook: docs/alerts.md#pollpipelinecontrollerabsent
+
+  - name: what recovery leaves to a person warns until it is dealt with
+    interval: 1m
+    input_series:
+      - series: poll_pipeline_recovery_needs_person{namespace="ml", owner="Job/train", reason="attempts-exhausted"}
+        values: 1x5 stale
+      - series: poll_pipeline_recovery_needs_person{reason="breaker-opened"}
+        values: 1x5 stale
+      - series: poll_pipeline_recovery_needs_person{reason="state-unavailable"}
+        values: _ 1x1 stale
+    alert_rule_test:
+      - alertname: PollPipelineRecoveryNeedsPerson
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, owner: Job/train, reason: attempts-exhausted}
+            exp_annotations:
+              summary: Recovery needs a person (attempts-exhausted) for ml/Job/train.
+              runbook: docs/alerts.md#pollpipelinerecoveryneedsperson
+          - exp_labels: {severity: warning, reason: breaker-opened}
+            exp_annotations:
+              summary: Recovery needs a person (breaker-opened).
+              runbook: docs/alerts.md#pollpipelinerecoveryneedsperson
+      - {alertname: PollPipelineRecoveryNeedsPerson, eval_time: 6m, exp_alerts: []}

@@ -54,6 +54,12 @@ controller:
   affinity: {}
   tolerations: []
 
+# The recovery policy, in the YAML that `poll-pipeline simulate --policy` takes. See docs/recovery.md.
+recovery:
+  # Lets the controller evict stalled pods that opt in. Only then does it get the permissions for that.
+  enabled: false
+  dry_run: false
+
 serviceAccount:
   create: true
   # Empty means the release's full name. The controller's account is this with "-controller".

@@ -228,6 +228,16 @@ groups:
           summary: "The controller can't reach the agent with the Lease {{ $labels.lease }}."
           runbook: docs/alerts.md#pollpipelineagentunreachable
 
+      # The wait rides out a moment in which the state could not be stored.
+      - alert: PollPipelineRecoveryNeedsPerson
+        expr: max by (namespace, owner, reason) (poll_pipeline_recovery_needs_person)
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Recovery needs a person ({{ $labels.reason }}){{ with $labels.owner }} for {{ $labels.namespace }}/{{ . }}{{ end }}."
+          runbook: docs/alerts.md#pollpipelinerecoveryneedsperson
+
       - alert: PollPipelineControllerAbsent
         expr: absent(poll_pipeline_controller_leader == 1)
         for: 10m

@@ -17,6 +17,7 @@ spec:
         {{- merge (include "poll-pipeline.controllerLabels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
       annotations:
         checksum/secret: {{ include "poll-pipeline.secretSettings" . | sha256sum | quote }}
+        checksum/policy: {{ toJson .Values.recovery | sha256sum | quote }}
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
@@ -33,9 +34,21 @@ spec:
           args:
             - controller
             {{- include "poll-pipeline.scopeArgs" . | nindent 12 }}
+            {{- if .Values.recovery.enabled }}
+            - --policy=/recovery/policy.yaml
+            - --recovery-state={{ include "poll-pipeline.fullname" . }}-recovery
+            {{- end }}
           env:
             {{- include "poll-pipeline.env" . | trim | nindent 12 }}
           {{- include "poll-pipeline.probes" . | nindent 10 }}
+      {{- if .Values.recovery.enabled }}
+          volumeMounts:
+            - {name: policy, mountPath: /recovery, readOnly: true}
+      volumes:
+        - name: policy
+          configMap:
+            name: {{ include "poll-pipeline.fullname" . }}-policy
+      {{- end }}
 ---
 apiVersion: v1
 kind: Service

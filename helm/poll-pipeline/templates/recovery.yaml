@@ -27,7 +27,7 @@ metadata:
   {{- include "poll-pipeline.metadata" (dict "root" . "suffix" "policy") | nindent 2 }}
 data:
   policy.yaml: |
-    {{- toYaml .Values.recovery | nindent 4 }}
+    {{- toPrettyJson .Values.recovery | nindent 4 }}
 {{- if .Values.rbac.create }}
 {{- $grant := dict "root" . "accounts" (list (include "poll-pipeline.controllerAccountName" .)) }}
 {{- $pods := dict "suffix" "recovery-pods" "rules" (include "poll-pipeline.recoveryPodRules" .) "namespace" (include "poll-pipeline.watchNamespace" .) }}
