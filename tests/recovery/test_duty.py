@@ -223,6 +223,13 @@ def test_of_a_queues_workers_only_the_stalled_one_goes_and_an_old_one_is_not_its
     assert controller.round(old, member("new", "running")) == ["recovered"]
 
 
+def test_only_a_pod_that_succeeds_after_the_eviction_is_a_recovery(api, leader):
+    controller, earlier, later = leader(), member("earlier", "running", age=3600), member("later", "running")
+    earlier.pod.status["phase"] = later.pod.status["phase"] = "Succeeded"
+    controller.round(earlier, member("stuck", age=1800))
+    assert (controller.round(earlier), controller.round(earlier, later)) == ([], ["recovered"])
+
+
 def test_the_rest_of_a_gang_follows_although_the_first_replacement_logs(api, leader):
     api.job = job(backoffLimit=2)
     api.on_eviction = lambda name: name == "b" and fail(ApiError(429, "disruption budget"))

@@ -113,7 +113,8 @@ def _obsolete(ledger: Ledger, plan: Plan) -> str | None:
 
 def _confirmed(ledger: Ledger, plan: Plan, result: Result) -> None:
     if result is not Result.OK:
-        ledger.end(plan, Reason.NOT_CONFIRMED, "The agent did not confirm the stall.")
+        message = "A second look did not confirm both the stall and that the pods would be replaced."
+        ledger.end(plan, Reason.NOT_CONFIRMED, message)
         paused_until = ledger.now + ledger.policy.retry_after
         ledger.notes[plan.owner] = replace(ledger.note(plan.owner), paused_until=paused_until)
     elif plan.attempted is None and not ledger.policy.dry_run:

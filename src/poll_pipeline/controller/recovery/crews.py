@@ -61,6 +61,13 @@ def created(pod: Pod) -> float:
     return seconds(pod.metadata.get("creationTimestamp")) or 0.0
 
 
+def successor(members: Iterable[Member], plan: Plan) -> Member | None:
+    """The youngest pod, unless it was there before the plan evicted anything."""
+    youngest = max(members, key=lambda member: created(member.pod), default=None)
+    since = plan.attempted or plan.stage_since
+    return youngest if youngest and created(youngest.pod) >= since - _CLOCK_SKEW else None
+
+
 def _crew_of(member: Member, on_record: set[str]) -> Crew:
     pod = member.pod
     if gang := member.gang.name if member.gang else possible_gang(pod):
@@ -92,9 +99,7 @@ def _one_at_a_time(live: list[Member], plan: Plan | None) -> list[Member]:
         return sorted(live, key=_urgency)[:1]
     if planned := [member for member in live if member.pod.uid == plan.pods[0].uid]:
         return planned
-    since = plan.attempted or plan.stage_since
-    successors = [member for member in live if created(member.pod) >= since - _CLOCK_SKEW]
-    return sorted(successors, key=lambda member: created(member.pod))[-1:]
+    return [member] if (member := successor(live, plan)) else []
 
 
 def _urgency(member: Member) -> tuple[bool, bool, bool, bool, float, str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from poll_pipeline.controller.recovery.crews import Crew, created, has_opted_in
+from poll_pipeline.controller.recovery.crews import Crew, created, has_opted_in, successor
 from poll_pipeline.controller.recovery.inquiries import Inquiries
 from poll_pipeline.controller.view import FleetView, Member
 from poll_pipeline.fleet.terms import advances
@@ -50,9 +50,10 @@ class Observer:
         vacant = {key: Crew(key, key, is_gang=False) for key in plans}
         last_pods, found = {}, {}
         for key, crew in (vacant | dict(crews)).items():
-            job, plan = self._steadied(_as_seen(crew, now)), plans.get(key)
+            plan = plans.get(key)
+            job = self._steadied(_as_seen(crew, plan, now))
             if plan or job.stalled:
-                last_pods[key] = [member.pod for member in crew.members] or self.last_pods.get(key, [])
+                last_pods[key] = crew.pods or self.last_pods.get(key) or _planned_or_later(crew, plan)
                 job = self._vetted(job, crew, plan) if crew.live else self._podless(job, last_pods[key])
             attempts = state.attempts.get(key)
             forgettable = attempts and now >= attempts.last + self._policy.oscillation.forget_after
@@ -95,22 +96,24 @@ class Observer:
         return profile == "service" or (profile != "job" and pod.is_service)
 
 
-def _as_seen(crew: Crew, now: float) -> Job:
+def _as_seen(crew: Crew, plan: Plan | None, now: float) -> Job:
     verdicts = surest_first(member.verdict for member in crew.live if member.confirmed)
     lead = verdicts[0] if verdicts else None
-    status = _status(crew.live, verdicts) if crew.live else _status_without_pods(crew)
+    status = _status(crew.live, verdicts) if crew.live else _status_without_pods(crew, plan)
     troubled = [verdict for verdict in verdicts if verdict.status in STALLS or verdict.suspect]
+    # Of most jobs the policy needs only to know that they exist, and reading their pods is most of the work.
+    pods = crew.pods if plan or troubled else []
     return Job(
         owner=crew.key,
         family=crew.family,
-        pods=tuple(map(_for_the_plan, crew.pods)),
+        pods=tuple(map(_for_the_plan, pods)),
         status=status,
         confidence=lead.confidence if lead else None,
         since=lead.since.timestamp() if lead else now,
         suspect=bool(troubled),
         last_progress=min(map(_fell_quiet, troubled), default=now),
-        started=max(map(_started, crew.pods), default=now),
-        pending=any(map(_is_pending, crew.pods)) if crew.live else status is Status.UNKNOWN,
+        started=max(map(_started, pods), default=now),
+        pending=any(map(_is_pending, pods)) if crew.live else status is Status.UNKNOWN,
     )
 
 
@@ -125,11 +128,19 @@ def _status(live: Sequence[Member], confirmed: Sequence[Verdict]) -> Status:
     return lead.status if agreed else Status.UNKNOWN
 
 
-def _status_without_pods(crew: Crew) -> Status:
+def _status_without_pods(crew: Crew, plan: Plan | None) -> Status:
     """One run of a sweep is done long before its Job is."""
-    latest = max((member.pod for member in crew.members), key=created, default=None)
-    succeeded = latest and latest.status.get("phase") == "Succeeded" and latest.disruption is None
-    return Status.DONE if succeeded and not crew.is_gang else Status.UNKNOWN
+    latest = successor(crew.members, plan) if plan and not crew.is_gang else None
+    succeeded = latest and latest.pod.status.get("phase") == "Succeeded" and latest.pod.disruption is None
+    return Status.DONE if succeeded else Status.UNKNOWN
+
+
+def _planned_or_later(crew: Crew, plan: Plan | None) -> list[Pod]:
+    """Ended pods of earlier runs may linger under the same key, and say nothing of this one."""
+    if plan is None:
+        return []
+    planned, latest = {pod.uid for pod in plan.pods}, successor(crew.members, plan)
+    return [member.pod for member in crew.members if member.pod.uid in planned or member is latest]
 
 
 def _is_progressing(view: FleetView, crew: Crew, plan: Plan | None) -> bool:
