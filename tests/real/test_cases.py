@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from tests.real.catalog import BATCHES, CASES, STALLS
-from tests.real.rig import ATTACH_POINTS, WINDOW, run_batch, time_of, why_not_runnable
+from tests.real.rig import ATTACH_POINTS, INTERVAL, WINDOW, run_batch, time_of, why_not_runnable
 from tests.support.fuse import skip_outside_ci
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("attach_point", ATTACH_POINTS)]
@@ -74,11 +74,15 @@ def test_a_stall_comes_no_sooner_than_a_window_after_the_last_progress(seen):
 
 @for_cases(lambda case: case.must_stall)
 def test_a_stall_comes_within_three_ticks_of_its_windows(case, seen):
-    ticks = [time_of(verdict) for verdict in seen.verdicts]
-    # The first of the three ticks is the one that sees the last progress, or the watcher's very first.
-    due = next(tick for tick in ticks if tick >= seen.quiet_at) + case.windows * WINDOW + CLOCK_SLACK
-    _, third_tick, *_ = (tick for tick in ticks if tick >= due)
-    assert time_of(from_first_stall(seen)[0]) <= third_tick, story(seen)
+    """One tick sees the last progress, one allows for its tail, and one finds that the time is up.
+
+    They are counted in ticks and on the probe's own clock, because a loaded machine stretches them.
+    """
+    *waiting, _ = verdicts = seen.verdicts[: seen.verdicts.index(from_first_stall(seen)[0]) + 1]
+    # A verdict is stamped when its sample ends, and a slow log is taken up by the tick after.
+    since_quiet = [verdict for verdict in verdicts if time_of(verdict) >= seen.quiet_at]
+    assert all(verdict["quiet_seconds"] > 0 for verdict in since_quiet[3:]), story(seen)
+    assert waiting[-1]["quiet_seconds"] < case.windows * WINDOW + INTERVAL, story(seen)
 
 
 @for_cases(lambda case: case.from_start.status == "running")
