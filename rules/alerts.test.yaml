@@ -3,7 +3,7 @@ rule_files: [alerts.yaml]
 evaluation_interval: 1m
 
 tests:
-  - name: a wedge pages at high confidence, warns at low, and resolves when its series ends
+  - name: a wedge pages at high confidence, warns at low, outlasts a failed scrape, and resolves when its pod goes
     interval: 1m
     input_series:
       - series: poll_pipeline_verdict_info{namespace="ml", pod="a", status="transfer_wedged", reason="close-wait-unread", confidence="high"}
@@ -12,9 +12,13 @@ tests:
         values: 1 1 stale
       - series: poll_pipeline_verdict_info{namespace="ml", pod="c", status="running", reason="cpu-bound", confidence="high"}
         values: 1x3
+      - series: poll_pipeline_verdict_info{namespace="ml", pod="deleted", status="transfer_wedged", reason="peer-silent", confidence="high"}
+        values: 1 stale
+      - series: poll_pipeline_verdict_info{namespace="ml", pod="deleted", status="unknown", reason="deleted", confidence="low"}
+        values: _ 1 stale
     alert_rule_test:
       - alertname: PollPipelineTransferWedged
-        eval_time: 0m
+        eval_time: 2m
         exp_alerts:
           - exp_labels: {severity: critical, namespace: ml, pod: a, status: transfer_wedged, reason: close-wait-unread, confidence: high}
             exp_annotations:
@@ -25,7 +29,7 @@ tests:
               summary: A transfer in ml/b is wedged (peer-silent).
               runbook: docs/alerts.md#pollpipelinetransferwedged
       - {alertname: PollPipelineStalled, eval_time: 0m, exp_alerts: []}
-      - {alertname: PollPipelineTransferWedged, eval_time: 2m, exp_alerts: []}
+      - {alertname: PollPipelineTransferWedged, eval_time: 4m, exp_alerts: []}
 
   - name: a stall pages at high confidence and warns at low, once however many agents report it
     interval: 1m
@@ -65,7 +69,7 @@ tests:
             exp_annotations:
               summary: ml/a died (oom-killed).
               runbook: docs/alerts.md#pollpipelinedied
-      - {alertname: PollPipelineDied, eval_time: 11m, exp_alerts: []}
+      - {alertname: PollPipelineDied, eval_time: 13m, exp_alerts: []}
 
   - name: a pod that never starts alerts, and a slow pull does not
     interval: 1m

@@ -5,6 +5,14 @@
 groups:
   - name: poll-pipeline-workloads
     rules:
+      # A failed scrape or an agent's restart must not resolve a page and send it again. So a pod that has
+      # no series at all keeps its last verdict for two minutes.
+      - record: pod:poll_pipeline_verdict:held
+        expr: |
+          max without (instance) (poll_pipeline_verdict_info)
+          or (pod:poll_pipeline_verdict:held
+            unless on (namespace, pod) poll_pipeline_verdict_info
+            and on (namespace, pod) count_over_time(poll_pipeline_verdict_info[2m]))
       # The controller names a gang's members while they are still well, so none of them alerts first.
       # Its word lasts for two minutes, which bridges a takeover. After that the members alert for themselves.
       - record: pod:poll_pipeline_gang_member:recent
@@ -58,7 +66,7 @@ groups:
 
       - alert: PollPipelineTransferWedged
         expr: |
-          max without (instance) (poll_pipeline_verdict_info{status="transfer_wedged", confidence="high"})
+          pod:poll_pipeline_verdict:held{status="transfer_wedged", confidence="high"}
           unless on (namespace, pod) pod:poll_pipeline_left_to_gang:group
         labels:
           severity: critical
@@ -67,7 +75,7 @@ groups:
           runbook: docs/alerts.md#pollpipelinetransferwedged
       - alert: PollPipelineTransferWedged
         expr: |
-          max without (instance) (poll_pipeline_verdict_info{status="transfer_wedged", confidence="low"})
+          pod:poll_pipeline_verdict:held{status="transfer_wedged", confidence="low"}
           unless on (namespace, pod) pod:poll_pipeline_left_to_gang:group
         labels:
           severity: warning
@@ -75,7 +83,7 @@ groups:
 
       - alert: PollPipelineStalled
         expr: |
-          max without (instance) (poll_pipeline_verdict_info{status="stalled", confidence="high"})
+          pod:poll_pipeline_verdict:held{status="stalled", confidence="high"}
           unless on (namespace, pod) pod:poll_pipeline_left_to_gang:group
         labels:
           severity: critical
@@ -84,7 +92,7 @@ groups:
           runbook: docs/alerts.md#pollpipelinestalled
       - alert: PollPipelineStalled
         expr: |
-          max without (instance) (poll_pipeline_verdict_info{status="stalled", confidence="low"})
+          pod:poll_pipeline_verdict:held{status="stalled", confidence="low"}
           unless on (namespace, pod) pod:poll_pipeline_left_to_gang:group
         labels:
           severity: warning
@@ -93,7 +101,7 @@ groups:
       # Not the verdict, which a restart replaces, nor a counter, whose first value has no increase.
       - alert: PollPipelineDied
         expr: |
-          max without (instance) (poll_pipeline_last_death_timestamp_seconds)
+          max without (instance) (last_over_time(poll_pipeline_last_death_timestamp_seconds[2m]))
           unless on (namespace, pod) pod:poll_pipeline_left_to_gang:group
         labels:
           severity: warning

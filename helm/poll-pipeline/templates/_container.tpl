@@ -9,7 +9,7 @@
 
 {{/* Settings travel as variables: a sidecar then needs no volume for them, and a change rolls the pods. */}}
 {{- define "poll-pipeline.env" -}}
-{{- $identity := dict "NODE_NAME" "spec.nodeName" "POD_NAME" "metadata.name" "POD_NAMESPACE" "metadata.namespace" "POD_IP" "status.podIP" }}
+{{- $identity := dict "NODE_NAME" "spec.nodeName" "POD_NAME" "metadata.name" "POD_NAMESPACE" "metadata.namespace" "POD_IP" "status.podIP" "HOST_IP" "status.hostIP" }}
 {{- range $name, $field := $identity }}
 - name: {{ $name }}
   valueFrom:
@@ -26,8 +26,8 @@
       key: {{ $name }}
 {{- else if not (kindIs "invalid" $value) }}
 - name: POLL_PIPELINE_{{ upper $name }}
-  {{- /* The kubelet would expand $(NAME) in a pattern. */}}
-  value: {{ kindIs "string" $value | ternary $value (toRawJson $value) | replace "$" "$$" | toJson }}
+  {{- /* The kubelet would expand $(NAME) in a pattern. Only the way to the node's dcgm-exporter needs that. */}}
+  value: {{ kindIs "string" $value | ternary $value (toRawJson $value) | replace "$" (eq $name "dcgm_url" | ternary "$" "$$") | toJson }}
 {{- end }}
 {{- end }}
 {{- with .Values.env }}
