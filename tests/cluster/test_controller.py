@@ -144,6 +144,11 @@ def test_a_mistake_stops_it_with_one_line(namespace, flags, complaint):
     assert (ended.returncode, complaint in line) == (2, True)
 
 
+def test_agents_mark_the_ranks_so_that_an_early_death_waits_for_the_controller(scene, monitoring):
+    marks = "poll_pipeline_gang_joined_timestamp_seconds > 0"
+    scene.wait_for(lambda: {found["metric"]["pod"] for found in monitoring.query(marks)} == set(SIDES), marks)
+
+
 def test_a_forged_annotation_fails_no_gang(scene, monitoring):
     pod = scene.namespace.get("pod/rank-0")
     forged = json.loads(pod["metadata"]["annotations"]["poll-pipeline/verdict"])
