@@ -114,6 +114,13 @@ class Recorder:
             _log.warning("the recording %s ends here (%s); watching goes on", self._path, error.strerror)
 
 
+def _thresholds(values: dict[str, Any], place: str) -> Settings:
+    try:
+        return validated(values)
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None
+
+
 def read_recording(path: Path, overrides: dict[str, Any]) -> Iterator[Entry]:
     run = 0
     settings: dict[int | None, Settings] = {}
@@ -132,7 +139,9 @@ def read_recording(path: Path, overrides: dict[str, Any]) -> Iterator[Entry]:
                 elif not run:
                     raise UsageError(f"{path} is not a recording in UTF-8; make one with watch --record")
                 elif line.thresholds is not None:
-                    settings[line.workload] = validated(line.thresholds | overrides)
+                    settings[line.workload] = _thresholds(
+                        line.thresholds | overrides, f"{path}, line {number}"
+                    )
                 elif line.sample and line.workload in settings:
                     yield Entry(run, line.workload, line.sample, settings[line.workload], line.gang_tick)
                 else:

@@ -1,22 +1,14 @@
 """The stored counts stay readable for ever. The file is made up, and is never regenerated."""
 
 import json
-from pathlib import Path
 
 from poll_pipeline.recovery.decisions import Reason
 from poll_pipeline.recovery.state import Attempts, Position, Stage, dump_state, load_state
 from tests.recovery.rig import Controller, policy, wedged
+from tests.support.formats import FORMATS, leaves
 
-VERSION_1 = (Path(__file__).parents[1] / "formats" / "attempts-1.json").read_text()
+VERSION_1 = (FORMATS / "attempts-1.json").read_text()
 ELEVEN_O_CLOCK = 1798196400.0
-
-
-def leaves(value, path=()):
-    if isinstance(value, dict | list):
-        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from leaves(inner, (*path, key))
-    else:
-        yield path, value
 
 
 def test_version_1_opens_whole():
