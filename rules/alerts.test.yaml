@@ -78,6 +78,10 @@ tests:
         values: 1x31
       - series: poll_pipeline_verdict_info{namespace="ml", pod="slow", status="unknown", reason="not-started"}
         values: 1x20 stale
+      - series: poll_pipeline_pod_unscheduled{namespace="ml", pod="never"}
+        values: 1x31
+      - series: poll_pipeline_pod_unscheduled{namespace="ml", pod="no-node"}
+        values: 1x31
     alert_rule_test:
       - {alertname: PollPipelineNeverStarted, eval_time: 20m, exp_alerts: []}
       - alertname: PollPipelineNeverStarted
@@ -86,6 +90,10 @@ tests:
           - exp_labels: {severity: warning, namespace: ml, pod: never, status: unknown, reason: not-started}
             exp_annotations:
               summary: ml/never has not started for 30 minutes.
+              runbook: docs/alerts.md#pollpipelineneverstarted
+          - exp_labels: {severity: warning, namespace: ml, pod: no-node}
+            exp_annotations:
+              summary: ml/no-node has not started for 30 minutes.
               runbook: docs/alerts.md#pollpipelineneverstarted
 
   - name: lasting blindness alerts, and a passing one does not

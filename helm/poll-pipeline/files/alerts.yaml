@@ -111,7 +111,9 @@ groups:
 
       # A training image can take a quarter of an hour to pull.
       - alert: PollPipelineNeverStarted
-        expr: max without (instance, confidence) (poll_pipeline_verdict_info{reason="not-started"})
+        expr: |
+          max without (instance, confidence) (poll_pipeline_verdict_info{reason="not-started"})
+          or on (namespace, pod) max by (namespace, pod) (poll_pipeline_pod_unscheduled)
         for: 30m
         labels:
           severity: warning

@@ -31,6 +31,13 @@ class FleetCollector(Collector):
         yield _gauge("fleet_pods", "Watched pods.", _counts("status", statuses))
         yield _gauge("agent_lost_pods", "Pods whose agent is lost.", _counts("lease", lost))
         yield _gauge("agent_unreachable_pods", "Pods whose agent is silent.", _counts("lease", unreachable))
+        # No node agent sees a pod that has no node.
+        waiting = (entry.pod for entry in entries if not (entry.gone or entry.pod.spec.get("nodeName")))
+        yield _gauge(
+            "pod_unscheduled",
+            "1 for each watched pod that has no node.",
+            (({"namespace": pod.namespace, "pod": pod.name}, 1) for pod in waiting),
+        )
         # With the time as its value, a query can tell the latest of a gang's series across a takeover.
         yield _gauge(
             "gang_verdict_timestamp_seconds",
