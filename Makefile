@@ -13,13 +13,15 @@ help:
 	@echo "make test-quick  only the quick tests"
 	@echo "make bench       measure accuracy and cost into docs/benchmarks.md (needs root; BENCH=NAME picks)"
 	@echo "make lint        ruff, mypy and import-linter"
-	@echo "Options for pytest go in PYTEST_ARGS, as in: make test PYTEST_ARGS='-x -k wedge'"
+	@echo "Options for pytest go in PYTEST_ARGS, as in: make test PYTEST_ARGS='-x -v'"
 
 demo: $(VENV)/.runtime
 	@$(BIN)/poll-pipeline demo
 
+# The tests mostly wait, so files run side by side. Those that time real processes run apart from the cluster.
 test: $(VENV)/.torch
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest -m "not cluster" --numprocesses=2 --dist=loadfile $(PYTEST_ARGS)
+	$(BIN)/pytest -m cluster --numprocesses=3 --dist=loadfile $(PYTEST_ARGS)
 
 test-quick: $(VENV)/.dev
 	$(BIN)/pytest -m "not slow and not cluster" $(PYTEST_ARGS)
