@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from poll_pipeline.engine.evidence import no_evidence
 from poll_pipeline.engine.finding import advice
-from poll_pipeline.errors import ToolError, UsageError
+from poll_pipeline.errors import ToolError
 from poll_pipeline.kube.client import ApiError, Kube
 from poll_pipeline.kube.feed import PodFeed
 from poll_pipeline.kube.leases import Lease, LeaseName, read_lease
@@ -131,10 +131,9 @@ def is_watched(pod: Pod) -> bool:
 def read_fleet(kube: Kube, namespace: str | None, selector: str | None) -> list[Verdict]:
     """The standing verdict on each watched pod, worst first."""
     feed = PodFeed(kube, namespace, labels=selector)
-    feed.refresh()
+    feed.list_first()
     if feed.error:
-        refused = 400 <= feed.error.status < 429
-        raise (UsageError if refused else ToolError)(f"cannot list the pods: {feed.error}")
+        raise ToolError(f"cannot list the pods: {feed.error}")
     pods = filter(is_watched, (record.pod for record in feed.records()))
     found = [(pod, read_publication(pod), read_publication(pod, GANG_ANNOTATION)) for pod in pods]
     names = list({publication.agent for _, *both in found for publication in both if publication})

@@ -243,5 +243,5 @@ def test_the_bulk_of_a_pod_is_not_kept_though_it_decides_the_gang():
 def test_a_pod_that_no_node_agent_can_see_is_exported_until_it_has_a_node(rig):
     rig.add_pod("queued")
     rig.until(lambda: rig.series("pod_unscheduled", pod="queued"))
-    rig.api.patch(pod_path("queued"), {"spec": {"nodeName": "node-1"}})
+    rig.api.patch(pod_path("queued"), {"metadata": {}, "spec": {"nodeName": "node-1"}})
     rig.until(lambda: not rig.series("pod_unscheduled", pod="queued"))

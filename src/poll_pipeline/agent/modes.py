@@ -25,9 +25,7 @@ class ExecTargets:
         self._connect = partial(exec_machine, kube)
         self._settings = settings
         self.feed = PodFeed(kube, namespace, labels=selector)
-        self.feed.refresh()
-        if self.feed.error and 400 <= self.feed.error.status < 429:
-            raise UsageError(f"cannot list the pods: {self.feed.error}")
+        self.feed.list_first()
         self.feed.start()
 
     def arrivals(self) -> Sequence[Source]:

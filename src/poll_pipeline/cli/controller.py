@@ -4,15 +4,25 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from poll_pipeline.cli.options import AllNamespaces, Config, Context, Kubeconfig, Namespace, Selector
+from poll_pipeline.cli.options import (
+    DEFAULT_ADDRESS,
+    DEFAULT_SELECTOR,
+    AllNamespaces,
+    Config,
+    Context,
+    Kubeconfig,
+    Listen,
+    Namespace,
+    Selector,
+)
 
 if TYPE_CHECKING:
     from poll_pipeline.controller.view import DutyMaker
 
 
 def controller(
-    listen: Annotated[str, Option(metavar="HOST:PORT", help="Where to serve HTTP.")] = "0.0.0.0:9754",
-    selector: Selector = "poll-pipeline/watch=true",
+    listen: Listen = DEFAULT_ADDRESS,
+    selector: Selector = DEFAULT_SELECTOR,
     namespace: Namespace = None,
     all_namespaces: AllNamespaces = False,
     context: Context = None,

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 
+DEFAULT_ADDRESS = "0.0.0.0:9754"
+DEFAULT_SELECTOR = "poll-pipeline/watch=true"
+
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
 StallAfter = Annotated[
     str | None,
@@ -33,6 +36,7 @@ Namespace = Annotated[str | None, Option("--namespace", "-n", metavar="NAME", he
 AllNamespaces = Annotated[bool, Option("--all-namespaces", "-A", help="Select pods in every namespace.")]
 Selector = Annotated[str | None, Option("--selector", "-l", metavar="SELECTOR", help="Select pods by label.")]
 Context = Annotated[str | None, Option(metavar="NAME", help="The kubeconfig context.")]
+Listen = Annotated[str, Option(metavar="HOST:PORT", help="Where to serve HTTP.")]
 Kubeconfig = Annotated[Path | None, Option(metavar="FILE", help="The kubeconfig file.")]
 
 
@@ -43,7 +47,8 @@ class TargetOptions:
     namespace: Namespace = None
     all_namespaces: AllNamespaces = False
     context: Context = None
-    kubeconfig: Kubeconfig = None
+    kubeconfig: Listen = Annotated[str, Option(metavar="HOST:PORT", help="Where to serve HTTP.")]
+Kubeconfig = None
     pid: Annotated[list[int] | None, Option("--pid", metavar="PID", help="A local process. Repeatable.")] = (
         None
     )

@@ -7,10 +7,14 @@ from typing import Annotated
 from typer import Option
 
 from poll_pipeline.cli.options import (
+    DEFAULT_ADDRESS,
+    DEFAULT_SELECTOR,
     AllNamespaces,
     Config,
     Context,
+    Interval,
     Kubeconfig,
+    Listen,
     Namespace,
     Selector,
     StallAfter,
@@ -25,16 +29,14 @@ class Mode(StrEnum):
 
 def serve(
     mode: Annotated[Mode, Option(help="Read the node's /proc, share a pod, or exec into pods.")],
-    listen: Annotated[str, Option(metavar="HOST:PORT", help="Where to serve HTTP.")] = "0.0.0.0:9754",
-    selector: Selector = "poll-pipeline/watch=true",
+    listen: Listen = DEFAULT_ADDRESS,
+    selector: Selector = DEFAULT_SELECTOR,
     namespace: Namespace = None,
     all_namespaces: AllNamespaces = False,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
     stall_after: StallAfter = None,
-    interval: Annotated[
-        str | None, Option(metavar="DURATION", help="The time between ticks. [default: 15s]")
-    ] = None,
+    interval: Interval = None,
     state_dir: Annotated[
         Path | None, Option(metavar="DIR", help="Keep history here, so that it outlasts a restart.")
     ] = None,

@@ -58,6 +58,6 @@ def _open_feed(kube: Kube, scope: str | None, selector: str) -> PodFeed:
     try:
         kube.get(resource_path(scope, "pods"), {"labelSelector": selector, "limit": 1})
     except ApiError as error:
-        if 400 <= error.status < 429:
+        if error.is_refusal:
             raise UsageError(f"cannot list the pods: {error}") from None
     return PodFeed(kube, scope, labels=selector, keep=see)

@@ -28,6 +28,11 @@ class ApiError(Exception):
         super().__init__(message)
         self.status = status
 
+    @property
+    def is_refusal(self) -> bool:
+        """Whether the request or the credentials are at fault, so that to wait would not help."""
+        return 400 <= self.status < 429
+
 
 def resource_path(namespace: str | None, resource: str, *below: str, group: str = "") -> str:
     """The path of a resource, in all namespaces if none is given. `group` is like `batch/v1`."""

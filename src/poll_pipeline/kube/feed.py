@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from poll_pipeline.errors import UsageError
 from poll_pipeline.kube.client import ApiError, Kube, Query, resource_path
 from poll_pipeline.pod import Json, Pod
 
@@ -85,6 +86,12 @@ class PodFeed:
             self.synced, self.error = True, None
         except ApiError as error:
             self._version, self.error = None, error
+
+    def list_first(self) -> None:
+        """A bad selector or a missing permission is the user's to mend at once. An outage is waited out."""
+        self.refresh()
+        if self.error and self.error.is_refusal:
+            raise UsageError(f"cannot list the pods: {self.error}")
 
     def start(self) -> None:
         threading.Thread(target=self._run, daemon=True).start()

@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Sequence
 
-from poll_pipeline.errors import UsageError
 from poll_pipeline.kube.client import Kube
 from poll_pipeline.kube.feed import PodFeed, PodRecord
 from poll_pipeline.pod import Container, Pod
@@ -41,9 +40,7 @@ class NodeTargets:
             with_pids=True,
         )
         self.feed = PodFeed(kube, namespace, labels=selector, fields=f"spec.nodeName={node}")
-        self.feed.refresh()
-        if self.feed.error and 400 <= self.feed.error.status < 429:
-            raise UsageError(f"cannot list the pods: {self.feed.error}")
+        self.feed.list_first()
         self.feed.start()
 
     def arrivals(self) -> Sequence[PodSource]:

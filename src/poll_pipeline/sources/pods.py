@@ -56,9 +56,7 @@ class PodTargets:
         self._found: set[PodFeed] = set()
         self._named_pods = {name for kind, name in named if kind == "pod"}
         for feed in self._feeds:
-            feed.refresh()
-            if feed.error and 400 <= feed.error.status < 429:
-                raise UsageError(f"cannot list the pods: {feed.error}")
+            feed.list_first()
         for feed in self._feeds:
             feed.start()
 
