@@ -36,6 +36,7 @@ from tests.support.receiver import series
 from tests.support.waiting import wait_for
 
 HERD = 20
+CONTROLLER = "app.kubernetes.io/component=controller"
 HEALTHY = WORK_UNTIL.format("never")
 REFUSALS = {
     "Job/not-opted-in": "not-opted-in",
@@ -73,14 +74,14 @@ def by_the_chart(scene, namespace):
 
         def settled():
             namespace.kubectl("annotate", "pod", *forgery)
-            said = namespace.kubectl("logs", "--selector=app.kubernetes.io/component=controller", "--tail=-1")
+            said = namespace.run("kubectl", "logs", f"--selector={CONTROLLER}", "--tail=-1").stdout
             decisions = [json.loads(line) for line in said.splitlines() if line.startswith('{"schema"')]
             made = {(decision["owner"], decision["reason"]) for decision in decisions}
             return made >= {("Job/wedged", "recovered"), *REFUSALS.items()} and decisions
 
         decisions = stage.wait_for(settled, "the recovery and the refusals")
         stage.wait_for(lambda: len(stage.events()) >= len(decisions), "the Events")
-        controllers = namespace.pods("app.kubernetes.io/component=controller")
+        controllers = namespace.pods(CONTROLLER)
         return SimpleNamespace(
             decisions=decisions,
             ending=stage.wait_for_ending("wedged"),
@@ -131,9 +132,11 @@ def killed_controller(scene, namespace):
     )
     policy = {"step_timeout": 3, "oscillation": POLICY["oscillation"] | {"max_attempts": 2}}
     decisions = []
-    for last_word in ("evicting", "evicting", "attempts-exhausted", "attempts-exhausted"):
+    last_words = ("evicting", "attempts-exhausted")
+    # One for each attempt, one that finds the cap reached, and one that must find it so again.
+    for _ in range(4):
         with scene.controller(stage, policy, takeover_after=6) as controller:
-            controller.wait_for_decision(last_word, "StatefulSet/loop/loop-0")
+            controller.wait_for(lambda decision: decision["reason"] in last_words, "its last word", PATIENCE)
             controller.kill()
             decisions += controller.decisions
     starts = (namespace.shared / "starts").read_text().count("\n")
@@ -314,6 +317,7 @@ def test_killing_the_controller_in_mid_plan_neither_repeats_an_eviction_nor_rese
     seen = outcome(killed_controller)
     evictions = [decision["message"] for decision in seen.decisions if decision["reason"] == "evicting"]
     assert evictions == ["Evicting 1 pod, attempt 1.", "Evicting 1 pod, attempt 2."]
+    assert seen.decisions[-1]["reason"] == "attempts-exhausted"
     assert (seen.starts, seen.attempts) == (3, {"StatefulSet/loop/loop-0": 2})
 
 

@@ -1,13 +1,15 @@
 """What the chart makes of the `recovery` values. No image runs here."""
 
 import json
+import re
 
 import pytest
+import yaml
 
 from poll_pipeline.recovery.policy import Policy
 from poll_pipeline.simulation.cluster.files import read_policy
 from tests.cluster.chart import CHART, one, render
-from tests.cluster.harness.host import ClusterError
+from tests.cluster.harness.host import CHECKOUT, ClusterError
 
 
 def may_evict(objects):
@@ -41,3 +43,11 @@ def test_the_values_schema_lists_every_part_of_a_policy():
 def test_recovery_without_a_controller_is_refused(namespace):
     with pytest.raises(ClusterError, match="needs the controller"):
         render(namespace, {"mode": "sidecar", "recovery": {"enabled": True}})
+
+
+def test_the_documented_values_and_job_are_taken(namespace):
+    values, job = re.findall(r"```yaml\n(.*?)```", (CHECKOUT / "docs/recovery.md").read_text(), re.S)
+    objects = yaml.safe_dump_all([*render(namespace, yaml.safe_load(values)), yaml.safe_load(job)])
+    created = namespace.kubectl("create", "--dry-run=server", "--filename=-", input=objects)
+    assert "job.batch/train created" in created
+    assert "configmap/test-poll-pipeline-policy created" in created
