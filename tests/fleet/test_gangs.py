@@ -6,10 +6,11 @@ import pytest
 from rich.console import Console
 
 from poll_pipeline.fleet import GangHistory, Gangs, Member, judge_gang
+from poll_pipeline.fleet.terms import advances
 from poll_pipeline.sample import Gpu, Lifecycle, Membership, PartialDownload, Resources, Socket, Traffic, Wait
 from poll_pipeline.sinks.lines import print_plain
 from poll_pipeline.sinks.terminal import Board
-from poll_pipeline.verdict import Exit, Workload
+from poll_pipeline.verdict import Exit, Status, Workload
 from tests.engine.story import ESTABLISHED, MAIN, UNREADABLE, WINDOW, Story, threads
 
 WORKS = {"cores": 1, "log": "new"}
@@ -279,3 +280,36 @@ def test_plain_lines_and_the_terminal_name_the_culprit(capsys):
     assert "ml/r2" in first
     assert "A victim of r2." in second
     assert any("The culprit is r2" in line for line in rest)
+
+
+def test_a_sure_stall_is_not_hidden_by_a_victims_doubtful_wedge():
+    ring = Ring()
+    ring.stop(0)
+    ring.stop(1)
+    ring[2].show(sockets=(ESTABLISHED,))
+    gang = ring.run(WINDOW + 60, QUIET, QUIET, QUIET)
+    assert (ring.verdicts[2].status, ring.verdicts[2].confidence) == ("transfer-wedged", "low")
+    assert (gang.culprit, gang.lead.reason, gang.lead.confidence) == (None, "stopped", "high")
+
+
+@pytest.mark.parametrize("reason", ["agent-unconfirmed", "agent-lost", "no-verdict", "no-history"])
+def test_the_working_peers_last_word_outlasts_a_restart_of_its_agent_but_not_for_ever(reason):
+    ring = Ring()
+    ring.run(2 * WINDOW, COMPUTES, QUIET, QUIET)
+    ring[0].verdicts.append(replace(ring[0].verdicts[-1], status=Status.UNKNOWN, reason=reason))
+    ring.run(300, None, QUIET, QUIET)
+    assert [verdict.reason for verdict in ring.verdicts[1:]] == ["waiting-on-peer"] * 2
+    assert ring.run(WINDOW, None, QUIET, QUIET).status == "stalled"
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "status"),
+    [(COMPUTES, COMPUTES, "running"), (COMPUTES, QUIET, "running"), (QUIET, QUIET, "stalled")],
+)
+def test_a_rank_whose_death_is_vetoed_vouches_for_its_peers_only_if_it_works_on(before, now, status):
+    ring = Ring()
+    ring.run(2 * WINDOW, before, QUIET, QUIET)
+    vetoed = replace(ring[0].tick(15, **now), status=Status.RUNNING, reason="dead-vetoed")
+    ring[0].verdicts.append(vetoed)
+    assert advances(vetoed) == (now is COMPUTES)
+    assert ring.run(15, None, QUIET, QUIET).status == status

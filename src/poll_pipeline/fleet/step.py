@@ -111,11 +111,13 @@ def _lead(counted: dict[str, Verdict], blame: Blame | None) -> Verdict:
         # The others crashed because it was evicted, which says nothing about the job.
         return culprit
 
-    def urgency(verdict: Verdict) -> tuple[int, bool, bool, bool, str]:
+    def urgency(verdict: Verdict) -> tuple[bool, int, bool, bool, bool, str]:
+        # Only a sure stall pages, so no doubtful wedge of a victim may stand in for one.
+        pages = verdict.status in STALLS and verdict.confidence is Confidence.HIGH
         removed = is_disrupted(verdict)
         place = WORST_FIRST.index(Status.RUNNING) if removed else WORST_FIRST.index(verdict.status)
         unsure = verdict.status in _FAILURES and verdict.confidence is Confidence.LOW
-        return place, removed, unsure, verdict.reason == "waiting-on-peer", verdict.workload.name
+        return not pages, place, removed, unsure, verdict.reason == "waiting-on-peer", verdict.workload.name
 
     return min(counted.values(), key=urgency)
 

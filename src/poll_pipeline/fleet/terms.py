@@ -1,6 +1,6 @@
 """What one member's verdict says, in the terms in which the gang's rules are stated."""
 
-from poll_pipeline.verdict import STALLS, Confidence, Status, Verdict
+from poll_pipeline.verdict import STALLS, Confidence, SignalState, Status, Verdict
 
 _WORK = frozenset({"logging", "writing-outputs", "gpu-busy", "cpu-bound", "transferring", "io-bound"})
 _WEDGES = frozenset({"upload-stuck", "close-wait-unread", "peer-silent", "transfer-abandoned"})
@@ -14,8 +14,15 @@ def has_advisory(verdict: Verdict, name: str) -> bool:
 
 
 def advances(verdict: Verdict) -> bool:
-    working = verdict.status is Status.RUNNING and verdict.reason in _WORK
+    working = verdict.status is Status.RUNNING and (verdict.reason in _WORK or _survivors_work(verdict))
     return working and not has_advisory(verdict, "collective-spin")
+
+
+def _survivors_work(verdict: Verdict) -> bool:
+    """The reason of a vetoed death names no signal, so only the evidence tells."""
+    seen = verdict.evidence
+    signals = (seen.logs, seen.outputs, seen.gpu, seen.cpu, seen.network, seen.io)
+    return verdict.reason == "dead-vetoed" and any(s.state is SignalState.ADVANCING for s in signals)
 
 
 def is_quiet(verdict: Verdict) -> bool:

@@ -9,6 +9,8 @@ from poll_pipeline.verdict import Confidence, Status, Verdict
 
 # In slacks. A slow probe must not turn a gang `stalled`, and a lost agent must not vouch for it for ever.
 _STALE_AFTER = 20
+# These say only that the member is out of sight, as while its agent restarts.
+_LAPSES = frozenset({"probe-failed", "agent-unconfirmed", "agent-lost", "no-verdict", "no-history"})
 
 
 def latest_worker(history: GangHistory, now: float, slack: float) -> Track | None:
@@ -51,14 +53,12 @@ def as_waiting(verdict: Verdict, worker: Track) -> Verdict:
 
 
 def _vouches(track: Track, stale_before: float) -> bool:
-    if track.verdict.reason == "probe-failed":
+    if track.verdict.reason in _LAPSES:
         return track.worked_at is not None and track.worked_at >= stale_before
     return track.seen_at >= stale_before and (advances(track.verdict) or _pauses(track.verdict))
 
 
 def _pauses(verdict: Verdict) -> bool:
     """Work comes in bursts, and the waiting members must not turn `stalled` between two of them."""
-    pausing = (
-        verdict.status is Status.RUNNING and verdict.reason == "quiet" and verdict.last_progress is not None
-    )
+    pausing = verdict.reason in ("quiet", "dead-vetoed") and verdict.last_progress is not None
     return pausing and not is_at_fault(verdict)
