@@ -58,7 +58,8 @@ class Survey:
         self._first_listed_at = min(self._first_listed_at, now)
         listing, replies = self._agents.listing, self._agents.replies.copy()
         relisted, self._listing = listing is not self._listing, listing
-        self._dossiers |= {record.pod.uid: Dossier(record) for record in self._feed.take_arrivals()}
+        for record in self._feed.take_arrivals():
+            self._open(Dossier(record))
         for dossier in [d for d in self._dossiers.values() if relisted or d.has_news(replies)]:
             self._refile(dossier, replies)
         pending = [dossier for dossier in self._dossiers.values() if dossier.pending]
@@ -71,6 +72,16 @@ class Survey:
         synced = caught_up and listing.time > 0 and listing.error is None and self._feed.error is None
         gangs = [gang.verdict for gang in self._gangs.values() if gang.verdict]
         self.picture = Picture(self._entries.copy(), gangs, synced)
+
+    def _open(self, dossier: Dossier) -> None:
+        uid = dossier.pod.uid
+        # A pod that left the selector can come back, while its old gang still counts it.
+        if earlier := self._dossiers.get(uid):
+            if earlier.asked:
+                self._questions[earlier.asked].uids.discard(uid)
+            if earlier.gang:
+                self._gangs[earlier.gang].remove(earlier)
+        self._dossiers[uid] = dossier
 
     def _refile(self, dossier: Dossier, replies: Mapping[str, Reply]) -> None:
         uid, was_in, was_asked = dossier.pod.uid, dossier.gang, dossier.asked

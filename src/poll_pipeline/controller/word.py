@@ -18,8 +18,8 @@ class Word(NamedTuple):
     @classmethod
     def of(cls, publication: Publication) -> Self:
         verdict, gang = publication.verdict, publication.verdict.gang
-        # A healthy gang's summary counts those who wait, and so changes from tick to tick.
-        summary = gang.summary if gang and gang.status is not Status.RUNNING else None
+        # Until a gang fails, its summary counts those who wait, and so changes from tick to tick.
+        summary = gang.summary if gang and gang.status not in (Status.RUNNING, Status.UNKNOWN) else None
         place = (gang.name, gang.role, gang.culprit, gang.status, summary) if gang else ()
         return cls(publication.agent, (*gist(verdict), *place), verdict.time, verdict.status in ENDINGS)
 
