@@ -47,8 +47,7 @@ class TargetOptions:
     namespace: Namespace = None
     all_namespaces: AllNamespaces = False
     context: Context = None
-    kubeconfig: Listen = Annotated[str, Option(metavar="HOST:PORT", help="Where to serve HTTP.")]
-Kubeconfig = None
+    kubeconfig: Kubeconfig = None
     pid: Annotated[list[int] | None, Option("--pid", metavar="PID", help="A local process. Repeatable.")] = (
         None
     )
