@@ -15,6 +15,7 @@ from poll_pipeline.errors import UsageError
 from poll_pipeline.kube.client import ApiError
 from poll_pipeline.recovery.state import load_state
 from poll_pipeline.settings import Settings
+from poll_pipeline.verdict import Gang, GangRole, Status
 from tests.agent.made_up import verdict
 from tests.pods import made_up
 from tests.recovery.rig import policy
@@ -277,3 +278,41 @@ def test_the_evidence_is_bounded_however_large_and_many_the_gangs(api):
 def test_a_bad_name_for_the_state_is_a_usage_error():
     with pytest.raises(UsageError, match="not a name"):
         recovery(policy(), "Recovery State")
+
+
+def test_a_rank_that_is_caught_in_a_pause_keeps_its_gang_from_being_evicted(api, leader):
+    place = Gang("job/train", GangRole.MEMBER, None, None, Status.TRANSFER_WEDGED, "")
+    a, b = member("a", index=0, gang=GANG), member("b", index=1, gang=GANG)
+    a = replace(
+        a, verdict=verdict("transfer-wedged", "peer-silent", "a", "low", since=a.verdict.since, gang=place)
+    )
+    b = replace(b, verdict=verdict("running", "cpu-bound", "b", gang=place))
+    leader(low_confidence_after=1).round(
+        a, b, now_says={"b": verdict("running", "quiet", "b", quiet_seconds=15.0)}
+    )
+    assert api.evicted == []
+
+
+def test_a_rank_that_ends_by_itself_is_not_taken_for_the_start_of_an_eviction(api, leader, mocker):
+    a, b = member("a", index=0, gang=GANG), member("b", index=1, gang=GANG)
+    api.on_eviction = lambda name: fail(ApiError(429, "a disruption budget"))
+    controller = leader(retry_after=1)
+    controller.round(a, b)
+    api.on_eviction = lambda name: None
+    mocker.patch("time.time", return_value=time.time() + 2)
+    a.pod.status["phase"] = "Succeeded"
+    controller.round(a, replace(b, verdict=verdict("running", "quiet", "b", quiet_seconds=15.0)))
+    assert api.evicted == []
+
+
+def test_the_rest_of_a_gang_is_spared_if_it_progresses_while_a_replacement_is_pending(api, leader, mocker):
+    a, b = member("a", index=0, gang=GANG), member("b", index=1, gang=GANG)
+    api.on_eviction = lambda name: name == "b" and fail(ApiError(429, "a disruption budget"))
+    controller = leader(retry_after=1)
+    controller.round(a, b)
+    api.on_eviction = lambda name: None
+    mocker.patch("time.time", return_value=time.time() + 2)
+    replacement = member("c", "running", index=0, gang=GANG, confirmed=False)
+    replacement.pod.status["containerStatuses"] = []
+    controller.round(replacement, member("b", "running", index=1, gang=GANG))
+    assert api.evicted == ["a"]

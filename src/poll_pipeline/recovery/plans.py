@@ -30,7 +30,8 @@ def advance(ledger: Ledger, plan: Plan, outcome: Outcome | None) -> None:
     result = outcome.result if outcome else None
     if result is None and ledger.now >= plan.stage_since + ledger.policy.step_timeout:
         result = Result.FAILED
-    if plan.attempted is not None:
+    # While every eviction has been refused, a pod that goes has ended by itself, and the plan is void.
+    if plan.stage is Stage.EVICTING or plan.evicted:
         plan = _record_evictions(ledger, plan, outcome)
     if not plan.remaining:
         _enter(ledger, plan, Stage.VERIFYING)
@@ -94,7 +95,7 @@ def _obsolete(ledger: Ledger, plan: Plan) -> str | None:
     if plan.evicted:
         if ledger.policy.dry_run:
             return "Recovery is now a dry run."
-        if job.progressing and not job.pending:
+        if job.progressing:
             return "The pods that are left are making progress."
         refusal = eligibility.untouchable(job)
     elif not job.stalled:

@@ -10,17 +10,23 @@ from poll_pipeline.controller.recovery.evidence import save_evidence
 from poll_pipeline.controller.recovery.inquiries import Inquiries
 from poll_pipeline.controller.recovery.observer import ask_agents, surest_first
 from poll_pipeline.controller.view import FleetView, Means
-from poll_pipeline.fleet.terms import advances
+from poll_pipeline.fleet.terms import advances, has_advisory
 from poll_pipeline.kube.client import ApiError
 from poll_pipeline.kube.evictions import REFUSED_FOR_NOW, evict
 from poll_pipeline.pod import Pod
 from poll_pipeline.recovery import jobs
 from poll_pipeline.recovery.decisions import Action, Outcome, Result, Task
-from poll_pipeline.verdict import STALLS, Confidence, Verdict
+from poll_pipeline.verdict import STALLS, Confidence, Status, Verdict
 
 _log = logging.getLogger(__name__)
 # A gang goes at once, so that its ranks checkpoint together and none crashes of a peer's absence first.
 _EVICTORS = 16
+
+
+def _may_be_working(verdict: Verdict) -> bool:
+    """A rank that computes in bursts is often caught in a pause. A true victim has a suspect by now."""
+    unsuspected = verdict.status is Status.RUNNING and not verdict.suspect
+    return advances(verdict) or (unsuspected and not has_advisory(verdict, "collective-spin"))
 
 
 class Hands:
@@ -48,7 +54,7 @@ class Hands:
         if self._inquiries.obstacle(crew, beside=self._cleared):
             return False
         answers = surest_first(filter(None, ask_agents(self._view, crew.pods)))
-        if len(answers) < len(crew.pods) or any(map(advances, answers)):
+        if len(answers) < len(crew.pods) or any(map(_may_be_working, answers)):
             return False
         judged = surest_first(member.verdict for member in crew.live)[0]
         again = next(answer for answer in answers if answer.workload.uid == judged.workload.uid)

@@ -69,8 +69,8 @@ class Recovery:
             for decision in step.decisions:
                 self._reports.tell(decision, self._subject(decision, crews))
             if not step.actions:
-                holds = self._policy.enabled and state.breaker.position is not Position.CLOSED
-                self._reports.review(jobs, breaker_holds=holds)
+                holds = self._policy.enabled and state.breaker.position is Position.OPEN
+                self._reports.review(jobs, breaker_open=holds)
                 return
             outcomes = [hands.perform(action) for action in step.actions]
 

@@ -58,13 +58,13 @@ class Reports(Collector):
     def is_standing(self, reason: Reason) -> bool:
         return reason in self._for_a_person.values()
 
-    def review(self, jobs: Iterable[Job], *, breaker_holds: bool) -> None:
+    def review(self, jobs: Iterable[Job], *, breaker_open: bool) -> None:
         """A call for a person stands until its job works again or has gone."""
         unwell = {job.owner for job in jobs if job.troubled or job.status is Status.UNKNOWN}
         standing: dict[str | None, Reason] = {
             key: why for key, why in self._for_a_person.items() if key in unwell
         }
-        if breaker_holds:
+        if breaker_open:
             standing[None] = Reason.BREAKER_OPENED
         self._for_a_person = standing
 
