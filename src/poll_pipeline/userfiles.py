@@ -1,12 +1,14 @@
 """Reading the YAML that users write, and saying what is wrong with it."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from poll_pipeline.errors import UsageError
+
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
 class _StrictLoader(yaml.SafeLoader):
@@ -43,6 +45,13 @@ def read_mapping(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold lines of the form 'name: value'")
     return {str(key): value for key, value in content.items()}
+
+
+def read_model(model: type[_Model], path: Path) -> _Model:
+    try:
+        return model.model_validate(read_mapping(path))
+    except ValidationError as error:
+        raise UsageError(f"{path}: {explain(error)}") from None
 
 
 def explain(error: ValidationError) -> str:

@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from poll_pipeline.recovery.policy import Policy
-from poll_pipeline.simulation.cluster.files import read_policy
+from poll_pipeline.userfiles import read_model
 from tests.cluster.chart import CHART, one, render
 from tests.cluster.harness.host import CHECKOUT, ClusterError
 
@@ -32,7 +32,7 @@ def test_a_whole_policy_reaches_the_controller_as_it_was_written(namespace, tmp_
     policy = Policy(enabled=True, low_confidence_after="2h", budget={"gpus": 1_000_000}, herd={"share": 0.25})
     objects = render(namespace, {"recovery": policy.model_dump()})
     (tmp_path / "policy.yaml").write_text(one(objects, "ConfigMap")["data"]["policy.yaml"])
-    assert read_policy(tmp_path / "policy.yaml") == policy
+    assert read_model(Policy, tmp_path / "policy.yaml") == policy
 
 
 def test_the_values_schema_lists_every_part_of_a_policy():

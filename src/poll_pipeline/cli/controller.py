@@ -49,9 +49,10 @@ def controller(
     duties: list[DutyMaker] = []
     if policy:
         from poll_pipeline.controller.recovery.duty import recovery
-        from poll_pipeline.simulation.cluster.files import read_policy
+        from poll_pipeline.recovery.policy import Policy
+        from poll_pipeline.userfiles import read_model
 
-        duties.append(recovery(read_policy(policy), recovery_state))
+        duties.append(recovery(read_model(Policy, policy), recovery_state))
     options = Options(
         mode="controller",
         listen=listen,

@@ -27,10 +27,12 @@ def simulate(
     """Try a recovery policy on a model cluster. Exits with 7 if it collapses."""
     from rich.console import Console
 
+    from poll_pipeline.recovery.policy import Policy
     from poll_pipeline.simulation.cluster import files, report, trial
     from poll_pipeline.simulation.cluster.scenario import BUILT_IN
+    from poll_pipeline.userfiles import read_model
 
-    chosen = files.read_policy(policy)
+    chosen = read_model(Policy, policy) if policy else Policy()
     # Read them all first, so that a mistake in the last does not wait for the others to run.
     named = {name: files.read_scenario(name) for name in scenarios or BUILT_IN}
     console = Console()

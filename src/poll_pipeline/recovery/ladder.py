@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from poll_pipeline.errors import UsageError
-from poll_pipeline.userfiles import explain, read_mapping
+from poll_pipeline.userfiles import read_model
 from poll_pipeline.verdict import Verdict
 
 
@@ -85,7 +84,4 @@ class Climb(NamedTuple):
 
 
 def read_ladder(path: Path) -> Ladder:
-    try:
-        return Ladder.model_validate(read_mapping(path))
-    except ValidationError as error:
-        raise UsageError(f"{path}: {explain(error)}") from None
+    return read_model(Ladder, path)
