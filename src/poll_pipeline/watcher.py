@@ -23,9 +23,9 @@ from poll_pipeline.verdict import Status, Verdict
 _FIRST_PATIENCE = 3.0
 # A sample takes a few requests, each under the probe timeout.
 _TIMEOUTS_PER_SAMPLE = 3
-# Probes that read /proc at once hand the interpreter's lock to and fro at each system call, which adds half to
+# Probes that read /proc at once hand the interpreter's lock to and fro at each system call, which can double
 # their cost. So each gets a head start on the next: these seconds, or less if all would take this share of a tick.
-_HEAD_START, _HEAD_STARTS_SHARE = 0.02, 0.1
+_HEAD_START, _HEAD_STARTS_SHARE = 0.25, 0.1
 
 
 @dataclass(frozen=True, slots=True)
