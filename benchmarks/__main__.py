@@ -84,7 +84,7 @@ def own_cluster():
     with tempfile.TemporaryDirectory(prefix="poll-pipeline-bench-", dir="/var/tmp") as home:
         for shared in (host.TOOLS, host.IMAGES):
             Path(home, shared.name).symlink_to(shared)
-        environment = os.environ | {"POLL_PIPELINE_CLUSTER_HOME": home}
+        environment = os.environ | {"TEST_CLUSTER_HOME": home}
         try:
             subprocess.run([*HARNESS, "up"], cwd=host.CHECKOUT, env=environment, check=True)
             yield environment

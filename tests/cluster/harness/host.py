@@ -8,7 +8,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-HOME = Path(os.environ.get("POLL_PIPELINE_CLUSTER_HOME", "/var/tmp/poll-pipeline-cluster")).absolute()
+HOME = Path(os.environ.get("TEST_CLUSTER_HOME", "/var/tmp/poll-pipeline-cluster")).absolute()
 TOOLS = HOME / "tools"
 IMAGES = HOME / "images"
 
