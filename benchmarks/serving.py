@@ -25,8 +25,6 @@ from tests.support.waiting import wait_for
 @contextlib.contextmanager
 def bench_namespace():
     """A new namespace, with this thread on the cluster's network."""
-    # The harness has read it by now, and poll-pipeline would take it for a misspelt setting.
-    os.environ.pop("TEST_CLUSTER_HOME", None)
     cluster = Cluster()
     with cluster.new_namespace("bench") as namespace, cluster.network():
         yield namespace

@@ -107,7 +107,7 @@ def test_a_deleted_log_is_unknown_and_not_quiet(own_files):
         own_files.find((), [f"/proc/{os.getpid()}/fd/1"], "")
 
 
-@pytest.mark.parametrize("path", ["/dev/zero", f"/proc/{os.getpid()}/stat", "/"])
+@pytest.mark.parametrize("path", ["/dev/zero", "/proc/1/stat", "/"])
 def test_only_an_ordinary_file_is_read(own_files, path):
     with pytest.raises(ReadError, match="ordinary file"):
         read(own_files, path)

@@ -44,11 +44,13 @@ def serve(
 ) -> None:
     """Run the agent: metrics, verdicts over HTTP, Events, annotations and a webhook."""
     from poll_pipeline.agent.logs import log_as_json
+    from poll_pipeline.agent.memory import use_one_malloc_arena
     from poll_pipeline.agent.termination import Termination
 
     # Before the slow imports: a short Job can end while its sidecar is still loading.
     termination = Termination()
     log_as_json()
+    use_one_malloc_arena()
 
     from poll_pipeline.agent.options import Options, forgiving_settings
     from poll_pipeline.agent.serving import serve_fleet, serve_sidecar

@@ -64,7 +64,7 @@ class LocalProc:
                     for match in glob.glob(path, root_dir=self._root)
                     if (text := self._file(match)) is not None
                 }
-            elif (text := self._net_file(path) if "/net/" in path else self._file(path)) is not None:
+            elif (text := self._shared_file(path) if path.count("/") > 1 else self._file(path)) is not None:
                 texts[path] = text
         return texts
 
@@ -140,8 +140,13 @@ class LocalProc:
             result: T = this_tick[key]
             return result
 
-    def _net_file(self, path: str) -> str | Unreadable | None:
-        directory, _, name = path.partition("/net/")
+    def _shared_file(self, path: str) -> str | Unreadable | None:
+        """Workloads in one cgroup or one network namespace have its files read once between them."""
+        if path.startswith("self/root/"):
+            return self._once(path, lambda: self._file(path))
+        directory, is_net, name = path.partition("/net/")
+        if not is_net:
+            return self._file(path)
         namespace = self._network_namespace(directory)
         shared = self._once(f"{namespace}/{name}", lambda: self._file(path)) if namespace else None
         return shared or self._file(path)
