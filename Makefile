@@ -21,7 +21,7 @@ demo: $(VENV)/.runtime
 # The tests mostly wait, so files run side by side. Those that time real processes run apart from the cluster.
 test: $(VENV)/.torch
 	$(BIN)/pytest -m "not cluster" --numprocesses=2 --dist=loadfile $(PYTEST_ARGS)
-	$(BIN)/pytest -m cluster --numprocesses=3 --dist=loadfile $(PYTEST_ARGS)
+	$(BIN)/pytest -m cluster --numprocesses=2 --dist=loadgroup $(PYTEST_ARGS)
 
 test-quick: $(VENV)/.dev
 	$(BIN)/pytest -m "not slow and not cluster" $(PYTEST_ARGS)

@@ -10,9 +10,21 @@ from tests.cluster.harness import lifecycle
 from tests.cluster.harness.host import UnavailableError
 from tests.cluster.image import build_image
 
+# Two of these at once starve a machine of two cores, so they take turns, beside all the others.
+HEAVY = ("test_deployment", "test_recovery", "test_gangs", "test_controller")
+
 
 def pytest_itemcollected(item):
     item.add_marker(pytest.mark.cluster)
+    item.add_marker(pytest.mark.xdist_group("heavy" if item.path.stem in HEAVY else "light"))
+
+
+def pytest_collection_modifyitems(items):
+    def turn(item):
+        heavy = item.get_closest_marker("cluster") and item.path.stem in HEAVY
+        return HEAVY.index(item.path.stem) if heavy else -1
+
+    items.sort(key=turn)
 
 
 @pytest.fixture(scope="session")
