@@ -15,16 +15,15 @@ from poll_pipeline.engine import History, judge
 from poll_pipeline.fleet import Gangs, Member
 from poll_pipeline.sample import Sample, Unreadable
 from poll_pipeline.settings import Settings
-from poll_pipeline.sources.errand import in_background
 from poll_pipeline.sources.source import Source, Targets
+from poll_pipeline.sources.turns import start_in_turn
 from poll_pipeline.verdict import Status, Verdict
 
 # On the first tick there is no earlier answer to stand on, so slow probes are given this long.
 _FIRST_PATIENCE = 3.0
 # A sample takes a few requests, each under the probe timeout.
 _TIMEOUTS_PER_SAMPLE = 3
-# Probes that read /proc at once hand the interpreter's lock to and fro at each system call, which can double
-# their cost. So each gets a head start on the next: these seconds, or less if all would take this share of a tick.
+# Each probe gets a head start on the next: these seconds, or less if all would take this share of a tick.
 _HEAD_START, _HEAD_STARTS_SHARE = 0.25, 0.1
 
 
@@ -128,7 +127,8 @@ class Watcher:
         arrivals = sorted(self._targets.arrivals(), key=lambda source: source.key)
         self._watched += [_Watched(next(self._numbers), source, self._recall(source)) for source in arrivals]
         due = time.monotonic() + self._settings.interval
-        probes = {self._probe(watched, thorough=thorough): watched for watched in self._watched}
+        self._start_probes(thorough=thorough)
+        probes = {watched.probe: watched for watched in self._watched if watched.probe}
         with suppress(TimeoutError):
             for probe in as_completed(list(probes), longest if thorough else due - time.monotonic()):
                 watched = probes.pop(probe)
@@ -143,20 +143,19 @@ class Watcher:
                 problem = Unreadable(f"a probe has not returned for {describe_duration(waited)}")
                 yield self._judge(watched, watched.source.failed_sample(problem))
 
-    def _probe(self, watched: _Watched, *, thorough: bool) -> Future[Sample | None]:
-        if watched.probe is None:
-            settings = watched.source.settings
-            patience = max(self._settings.interval / 2, 0.0 if watched.probe_started else _FIRST_PATIENCE)
-            patience = settings.probe_timeout if thorough else min(patience, settings.probe_timeout)
-            detail_due = (
-                -math.inf if self._always_detail or thorough else watched.history.detail_due(settings)
-            )
-            watched.probe_started = time.monotonic()
-            watched.probe = in_background(partial(watched.source.sample, detail_due, patience))
-            with suppress(TimeoutError):
-                share = _HEAD_STARTS_SHARE * self._settings.interval / len(self._watched)
-                watched.probe.exception(min(_HEAD_START, share))
-        return watched.probe
+    def _start_probes(self, *, thorough: bool) -> None:
+        idle = [watched for watched in self._watched if watched.probe is None]
+        head_start = min(_HEAD_START, _HEAD_STARTS_SHARE * self._settings.interval / max(len(idle), 1))
+        probes = start_in_turn([self._sampling(watched, thorough=thorough) for watched in idle], head_start)
+        for watched, probe in zip(idle, probes, strict=True):
+            watched.probe, watched.probe_started = probe, time.monotonic()
+
+    def _sampling(self, watched: _Watched, *, thorough: bool) -> Callable[[], Sample | None]:
+        settings = watched.source.settings
+        patience = max(self._settings.interval / 2, 0.0 if watched.probe_started else _FIRST_PATIENCE)
+        patience = settings.probe_timeout if thorough else min(patience, settings.probe_timeout)
+        detail_due = -math.inf if self._always_detail or thorough else watched.history.detail_due(settings)
+        return partial(watched.source.sample, detail_due, patience)
 
     def _judge(self, watched: _Watched, sample: Sample) -> Judgement:
         source, settings = watched.source, watched.source.settings

@@ -1,5 +1,7 @@
 """A cgroup's memory.stat, memory.max and cpu.stat, in versions 1 and 2."""
 
+from functools import lru_cache
+
 from poll_pipeline.probes import ProbeError
 from poll_pipeline.sample import Memory
 
@@ -10,6 +12,8 @@ _KERNEL_MEMORY = ("slab_unreclaimable", "pagetables", "kernel_stack", "sock")
 _NO_LIMIT = 1 << 62
 
 
+# Local workloads often share a cgroup, and so a tick gives each of them the same text.
+@lru_cache(maxsize=1)
 def parse_memory(stat: str, maximum: str | None) -> Memory:
     """`maximum` is memory.max, which only version 2 has.
 
@@ -30,6 +34,7 @@ def parse_memory(stat: str, maximum: str | None) -> Memory:
     return Memory(held, limit if 0 < limit < _NO_LIMIT else None)
 
 
+@lru_cache(maxsize=1)
 def parse_throttled(stat: str) -> float:
     """The seconds for which the CPU limit has held the group back, summed over the cores."""
     fields = _fields(stat)

@@ -36,6 +36,8 @@ class Collector:
         self._resources = ResourceFiles(machine.proc)
         self._files = FileSignals(machine, cursor)
         self._pid_file: Errand[jobs.PidFile] = Errand("the pid file", HUNG_MOUNT)
+        # By what they were made from. Most processes of a job sleep from one tick to the next.
+        self._known_processes: dict[tuple[Stat, Role, str | Unreadable | None], Process] = {}
 
     def collect(self, settings: Settings, detail_due: float, patience: float) -> Readings:
         """Read threads and sockets too if the machine's clock has reached `detail_due`.
@@ -68,7 +70,7 @@ class Collector:
         workers = [process for process in members if identities[process.pid].role is not Role.IGNORED]
         resources = self._resources.wanted(workers, with_rdma=bool(cursor.gpus))
         texts = proc.read([*(f"{p.pid}/io" for p in members if not p.ended), net_dev, *resources])
-        processes = tuple(_process(process, identities[process.pid], texts) for process in members)
+        processes = self._processes(members, identities, texts)
         unread = [p for p in processes if p.read is None and p.role is not Role.IGNORED and not p.ended]
         denied = [p.pid for p in unread if texts.get(f"{p.pid}/io") == DENIED]
         # One whose main thread alone has exited works on, and its totals are root's for good.
@@ -110,6 +112,17 @@ class Collector:
             logs=self._files.collect_logs(patience, settings.probe_timeout),
             outputs=self._files.collect_outputs(patience, settings.probe_timeout),
         )
+
+    def _processes(
+        self,
+        members: Sequence[Stat],
+        identities: Mapping[int, Identity],
+        texts: Mapping[str, str | Unreadable],
+    ) -> tuple[Process, ...]:
+        facts = [(stat, identities[stat.pid].role, texts.get(f"{stat.pid}/io")) for stat in members]
+        known = self._known_processes
+        self._known_processes = {fact: known.get(fact) or _process(*fact) for fact in facts}
+        return tuple(self._known_processes.values())
 
     def _find_job(
         self, listing: Listing, scope: Mapping[int, Stat], settings: Settings, patience: float
@@ -187,9 +200,8 @@ class Collector:
         return tuple(gpu for uuid, gpu in report.gpus.items() if uuid in self._cursor.gpus)
 
 
-def _process(stat: Stat, identity: Identity, texts: Mapping[str, str | Unreadable]) -> Process:
-    text = texts.get(f"{stat.pid}/io")
-    read, written = parse_io(text) if text and isinstance(text, str) else (None, None)
+def _process(stat: Stat, role: Role, io: str | Unreadable | None) -> Process:
+    read, written = parse_io(io) if io and isinstance(io, str) else (None, None)
     return Process(
         stat.pid,
         stat.starttime,
@@ -201,5 +213,5 @@ def _process(stat: Stat, identity: Identity, texts: Mapping[str, str | Unreadabl
         stat.child_faults,
         read,
         written,
-        identity.role,
+        role,
     )

@@ -143,12 +143,13 @@ def _tcp_rows(proc: Proc, held: Mapping[int, HeldSocket]) -> list[TcpRow]:
 
 def _sockets(rows: Sequence[TcpRow], owners: Mapping[int, int]) -> tuple[Socket, ...]:
     listening = {row.local for row in rows if row.state == "LISTEN"}
+    open_ports = {port for address, port in listening if address in _ANY_ADDRESS}
     own = [row for row in rows if row.inode in owners]
     own_ends = {row.local for row in own}
     own_ports = {row.local[1] for row in own if row.state == "LISTEN" and row.local[0] in _ANY_ADDRESS}
 
     def inside(row: TcpRow) -> bool:
-        accepted = any((address, row.local[1]) in listening for address in (row.local[0], *_ANY_ADDRESS))
+        accepted = row.local in listening or row.local[1] in open_ports
         to_itself = row.remote in own_ends or (row.remote[0] == row.local[0] and row.remote[1] in own_ports)
         return accepted or to_itself
 

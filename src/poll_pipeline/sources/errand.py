@@ -17,15 +17,15 @@ T = TypeVar("T")
 def in_background(call: Callable[[], T]) -> Future[T]:
     """Unlike an executor's, a daemon thread that is stuck does not keep the program from ending."""
     future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=settle, args=(future, call), daemon=True).start()
     return future
+
+
+def settle(future: Future[T], call: Callable[[], T]) -> None:
+    try:
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def attempt(probe: Callable[[], T]) -> T | Unreadable:

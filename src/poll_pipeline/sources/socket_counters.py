@@ -52,6 +52,7 @@ def _dump(netlink: socket.socket, family: int) -> Iterator[tuple[int, Traffic]]:
             for attribute, value in _records(message[_MESSAGE_INODE.size :], _ATTRIBUTE):
                 if attribute == _INET_DIAG_INFO:
                     yield _MESSAGE_INODE.unpack_from(message)[0], parse_tcp_info(value)
+                    break
 
 
 def _records(data: bytes, header: struct.Struct) -> Iterator[tuple[int, bytes]]:
