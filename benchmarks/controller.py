@@ -20,7 +20,7 @@ from poll_pipeline.published import VERDICT_ANNOTATION, WATCH_LABEL, Publication
 from poll_pipeline.verdict import Workload
 from tests.support.waiting import wait_for
 
-GANG, PODS_OF_AN_AGENT, CHANGES = 8, 40, 20
+GANG, AGENTS, CHANGES = 8, 250, 100
 # Stands for the time at which an agent is asked.
 WHENEVER = datetime(2001, 1, 1, tzinfo=UTC)
 MOST_MEMORY = 300 * page.MIB
@@ -63,11 +63,8 @@ class Fleet(ThreadingHTTPServer):
         self.publish(number, verdict)
 
     def publish(self, number, verdict):
-        namespace, pod, agent = (
-            self._namespace.name,
-            f"trainer-{number}",
-            f"agent-{number // PODS_OF_AN_AGENT}",
-        )
+        # Each member of a gang is on another node.
+        namespace, pod, agent = self._namespace.name, f"trainer-{number}", f"agent-{number % AGENTS}"
         verdict = replace(verdict, workload=Workload(namespace, pod, "main", self._uids[number], node=agent))
         self.answers[agent][pod] = replace(verdict, time=WHENEVER).to_json()
         annotations = {VERDICT_ANNOTATION: Publication(verdict, LeaseName(namespace, agent)).to_json()}
@@ -95,7 +92,7 @@ def measure(count=10_000):
     working, stalled = working_and_stalled()
     with bench_namespace() as namespace, Fleet(namespace) as fleet:
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(fleet.add_agent, range(count // PODS_OF_AN_AGENT)))
+            list(pool.map(fleet.add_agent, range(AGENTS)))
             list(pool.map(lambda number: fleet.add_pod(number, working), range(count)))
 
         def shows(number, verdict):
@@ -104,8 +101,8 @@ def measure(count=10_000):
             return answer and json.loads(answer)["quiet_seconds"] == verdict.quiet_seconds
 
         def delay(number):
-            # Spread over an interval, so that the changes meet the controller at every point of its round.
-            time.sleep(0.75)
+            # Spread over several intervals, so that the changes meet the controller at every point of its round.
+            time.sleep(0.5)
             wait_for(lambda: shows(number, working), "the first verdict")
             started = time.monotonic()
             fleet.publish(number, stalled)
@@ -114,7 +111,7 @@ def measure(count=10_000):
 
         with Server(namespace.command("poll-pipeline", "controller")) as controller:
             controller.wait_until_ready()
-            delays = [delay(number) for number in range(0, count, count // CHANGES)]
+            delays = [delay(number) for number in range(0, count, count // CHANGES + 1)]
             assert len(json.loads(controller.get("/verdicts"))) == count
             assert controller.get("/metrics")
             peak = controller.peak_memory()

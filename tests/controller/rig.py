@@ -91,8 +91,11 @@ class MadeUpAgent:
         address = f"http://127.0.0.1:{self.server.port}"
         renew_lease(self._api, self.lease, holder="agent", interval=interval, address=address, vouchers=None)
 
-    def say(self, verdict):
+    def hold(self, verdict):
         self.roster.put(Row(verdict, "Job/train"))
+
+    def say(self, verdict):
+        self.hold(verdict)
         annotate(self._api, verdict, self.lease)
 
 

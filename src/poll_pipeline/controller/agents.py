@@ -3,6 +3,7 @@
 Only those who may write Leases in the controller's own namespace decide which addresses it calls.
 """
 
+import heapq
 import logging
 import math
 import time
@@ -14,6 +15,7 @@ from urllib.parse import quote
 import urllib3
 from pydantic import TypeAdapter
 
+from poll_pipeline.controller.pacing import share_of_round
 from poll_pipeline.kube.client import ApiError, Kube
 from poll_pipeline.kube.leases import Lease, LeaseName, list_leases
 from poll_pipeline.pod import Pod
@@ -25,6 +27,7 @@ _VERDICTS = TypeAdapter(list[Verdict])
 _LARGEST_ANSWER = 64 << 20
 # Agents that are down hold a thread each until the timeout.
 _CALLERS = 32
+_AGENTS_IN_A_ROUND = 8
 # However often a tenant rewrites an annotation, nobody is asked more often than this.
 _LEAST_PAUSE = 0.25
 _MISSED_ANSWERS = 3
@@ -62,6 +65,9 @@ class Reply:
     failures: int = 0
 
 
+_NO_REPLY = Reply()
+
+
 @dataclass(slots=True)
 class Question:
     uids: set[str] = field(default_factory=set)
@@ -85,7 +91,9 @@ class Agents:
         self._kube = kube
         self._interval = settings.interval
         self._http = urllib3.PoolManager(retries=False, timeout=settings.probe_timeout)
-        self._lister, self._callers = ThreadPoolExecutor(1), ThreadPoolExecutor(_CALLERS)
+        self._lister = ThreadPoolExecutor(1)
+        # A question about news does not queue behind the routine ones.
+        self._news_callers, self._routine_callers = ThreadPoolExecutor(_CALLERS), ThreadPoolExecutor(_CALLERS)
         self._listing_call: Future[None] | None = None
         self._calls: dict[str, Future[None]] = {}
 
@@ -103,11 +111,18 @@ class Agents:
         self._calls = {name: call for name, call in self._calls.items() if not call.done()}
         for name in self.replies.copy().keys() - questions.keys():
             del self.replies[name]
+        routine = []
         for name, question in questions.items():
-            last = self.replies.get(name, Reply())
+            last = self.replies.get(name, _NO_REPLY)
             has_news = question.changed_at > last.asked_at or not question.uids <= last.about
             if name not in self._calls and self._is_due(last.asked_at, has_news=has_news):
-                self._calls[name] = self._callers.submit(self._ask, name, frozenset(question.uids), last)
+                if has_news:
+                    self._call(self._news_callers, name, question)
+                else:
+                    routine.append((last.asked_at, name))
+        share = share_of_round(len(questions), self._interval, least=_AGENTS_IN_A_ROUND)
+        for _, name in heapq.nsmallest(share, routine):
+            self._call(self._routine_callers, name, questions[name])
 
     def confirm(self, agent: str, pod: Pod) -> Verdict | None:
         path = f"/verdicts/{quote(pod.namespace, safe='')}/{quote(pod.name, safe='')}"
@@ -116,6 +131,10 @@ class Agents:
         except (NoAnswerError, ValueError):
             return None
         return verdict if is_about(verdict, pod) else None
+
+    def _call(self, callers: ThreadPoolExecutor, agent: str, question: Question) -> None:
+        last = self.replies.get(agent, _NO_REPLY)
+        self._calls[agent] = callers.submit(self._ask, agent, frozenset(question.uids), last)
 
     def _is_due(self, asked_at: float, *, has_news: bool) -> bool:
         pause = min(_LEAST_PAUSE, self._interval) if has_news else self._interval

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 
+from poll_pipeline.agent.changes import gist
 from poll_pipeline.controller.agents import Agents, Listing, Reply, is_about
 from poll_pipeline.controller.pods import SeenPod
 from poll_pipeline.controller.view import GangKey
@@ -60,6 +61,12 @@ class Dossier:
             why = "Its agent has not confirmed the annotation."
             self._doubt = unconfirmed(self.pod, self.published, why, time.time())
         return self._doubt
+
+    @property
+    def outline(self) -> tuple[object, ...]:
+        """While this stays the same, an update brings only fresher figures."""
+        said = gist(self.answer or self.published)
+        return said, self.answer is None, self.confirmed, self.pending, self.news_at, self.record.gone
 
     def believed(self) -> Verdict:
         """As `borne_out`, but good news is taken on trust, and so is an end that the kubelet reports too."""

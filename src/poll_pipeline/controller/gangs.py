@@ -16,22 +16,28 @@ class Gang:
         self.verdict: fleet.GangVerdict | None = None
         # Its first judgement waits for an agent.
         self.undecided = False
-        self.has_news = False
+        # A member came, went or changed its outline. Fresher figures alone only make the ruling `dated`.
+        self.has_news = self.dated = False
         self.judged_at = -math.inf
+        self._outlines: dict[str, tuple[object, ...]] = {}
         self._history = fleet.GangHistory()
 
     def put(self, dossier: Dossier) -> None:
-        self.dossiers[dossier.pod.uid], self.has_news = dossier, True
+        uid, outline = dossier.pod.uid, dossier.outline
+        self.has_news |= outline != self._outlines.get(uid)
+        self.dossiers[uid], self._outlines[uid], self.dated = dossier, outline, True
 
     def remove(self, dossier: Dossier) -> None:
         self.dossiers.pop(dossier.pod.uid, None)
+        self._outlines.pop(dossier.pod.uid, None)
         self.has_news = True
 
     def word_on(self, dossier: Dossier) -> Verdict | None:
         return self._verdicts.get(dossier.pod.uid) if self.verdict and dossier.answer else None
 
     def judge(self, now: float, interval: float) -> None:
-        dossiers, self.judged_at, self.has_news = self.dossiers.values(), now, False
+        dossiers, self.judged_at = self.dossiers.values(), now
+        self.has_news = self.dated = False
         # Half a gang would be misjudged: the rank that works may be with the agent that answers last.
         self.undecided = not self._verdicts and any(dossier.pending for dossier in dossiers)
         if self.undecided or not any(dossier.answer for dossier in dossiers):

@@ -79,7 +79,8 @@ class Controller:
 
     def _survey(self) -> None:
         news = (self._feed.changes, self._feed.synced, self._agents.changed_at)
-        if news == self._news and time.monotonic() - self._surveyed_at < _LONGEST_REST_SECONDS:
+        rested = time.monotonic() - self._surveyed_at >= _LONGEST_REST_SECONDS
+        if news == self._news and not (rested or self.survey.behind):
             return
         self.survey.step()
         self._news, self._surveyed_at = news, time.monotonic()

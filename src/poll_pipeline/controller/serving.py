@@ -12,6 +12,7 @@ from poll_pipeline.controller.agents import Agents
 from poll_pipeline.controller.election import Election
 from poll_pipeline.controller.loop import Controller
 from poll_pipeline.controller.metrics import FleetCollector
+from poll_pipeline.controller.pacing import collect_old_garbage_seldom
 from poll_pipeline.controller.pods import see
 from poll_pipeline.controller.view import DutyMaker, Means
 from poll_pipeline.errors import UsageError
@@ -48,6 +49,7 @@ def serve_controller(
     registry.register(OutboxCollector([controller.scribe.outbox]))
     server = HttpServer(address, Routes(controller.survey, registry, controller.healthy, controller.ready))
     _log.info("listening", extra=identity | {"port": server.port})
+    collect_old_garbage_seldom()
     controller.start()
     termination.wait()
     controller.stop()

@@ -1,16 +1,18 @@
 """One round of the controller: pods, Leases and the agents' answers in, and a picture of the fleet out.
 
-In a large fleet there is always news of some pod, so a round works only on those that it concerns.
+In a large fleet there is always news of some pod, so a round works only on those that it concerns. The
+routine, which brings every pod's figures up to date once an interval, is spread over many rounds.
 """
 
 import math
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
 
 from poll_pipeline.controller.agents import Agents, Listing, Question, Reply, is_about
 from poll_pipeline.controller.dossier import Dossier
 from poll_pipeline.controller.gangs import Gang
+from poll_pipeline.controller.pacing import share_of_round
 from poll_pipeline.controller.picture import Entry, Picture, PodName
 from poll_pipeline.controller.view import GangKey
 from poll_pipeline.kube.feed import PodFeed
@@ -18,16 +20,22 @@ from poll_pipeline.pod import Pod
 from poll_pipeline.published import worst_first
 from poll_pipeline.verdict import Verdict
 
+_PODS_IN_A_ROUND = 400
+
 
 class Survey:
     """`step` belongs to one thread. Any thread may read."""
 
     def __init__(self, feed: PodFeed, agents: Agents, interval: float) -> None:
         self.picture = Picture()
+        # Some routine was left for the next round.
+        self.behind = False
         self._feed = feed
         self._agents = agents
         self._interval = interval
-        self._listing = Listing()
+        self._listing = self._swept_listing = Listing()
+        # The uids of the pods that have yet to be held against that listing.
+        self._unswept: deque[str] = deque()
         self._first_listed_at = math.inf
         # By the pod's uid.
         self._dossiers: dict[str, Dossier] = {}
@@ -60,18 +68,31 @@ class Survey:
         relisted, self._listing = listing is not self._listing, listing
         for record in self._feed.take_arrivals():
             self._open(Dossier(record))
-        for dossier in [d for d in self._dossiers.values() if relisted or d.has_news(replies)]:
+        for dossier in [
+            d for d in self._dossiers.values() if (relisted and d.pending) or d.has_news(replies)
+        ]:
             self._refile(dossier, replies)
+        share = share_of_round(len(self._dossiers), self._interval, least=_PODS_IN_A_ROUND)
+        self._sweep(share, replies)
         pending = [dossier for dossier in self._dossiers.values() if dossier.pending]
         self._agents.list_if_due(max((d.missed_lease_at(listing) for d in pending), default=-math.inf))
         self._questions = defaultdict(Question, {name: q for name, q in self._questions.items() if q.uids})
         self._agents.ask_if_due(self._questions)
-        self._judge_gangs(now)
+        self.behind = self._judge_gangs(now, share) or bool(self._unswept)
         # There is always a new pod too, so only those of the first listing are waited for.
         caught_up = all(dossier.news_at > self._first_listed_at for dossier in pending)
         synced = caught_up and listing.time > 0 and listing.error is None and self._feed.error is None
         gangs = [gang.verdict for gang in self._gangs.values() if gang.verdict]
         self.picture = Picture(self._entries.copy(), gangs, synced)
+
+    def _sweep(self, share: int, replies: Mapping[str, Reply]) -> None:
+        # A sweep is finished before the next starts, or frequent listings would never reach the last pods.
+        if not self._unswept and self._swept_listing is not self._listing:
+            self._swept_listing = self._listing
+            self._unswept.extend(self._dossiers)
+        for _ in range(min(share, len(self._unswept))):
+            if dossier := self._dossiers.get(self._unswept.popleft()):
+                self._refile(dossier, replies)
 
     def _open(self, dossier: Dossier) -> None:
         uid = dossier.pod.uid
@@ -104,14 +125,27 @@ class Survey:
         if over:
             del self._dossiers[uid]
 
-    def _judge_gangs(self, now: float) -> None:
+    def _judge_gangs(self, now: float, share: int) -> bool:
+        """Judge all that have news, and about `share` pods of the rest. Return whether any are left waiting."""
+        routine = []
         for key, gang in list(self._gangs.items()):
             if not gang.dossiers:
                 del self._gangs[key]
-            elif gang.has_news or now - gang.judged_at >= self._interval:
-                gang.judge(now, self._interval)
-                for dossier in gang.dossiers.values():
-                    self._show(dossier, gang)
+            elif gang.has_news:
+                self._judge(gang, now)
+            elif gang.dated or now - gang.judged_at >= self._interval:
+                routine.append(gang)
+        for gang in sorted(routine, key=lambda gang: gang.judged_at):
+            if share <= 0:
+                return True
+            self._judge(gang, now)
+            share -= len(gang.dossiers)
+        return False
+
+    def _judge(self, gang: Gang, now: float) -> None:
+        gang.judge(now, self._interval)
+        for dossier in gang.dossiers.values():
+            self._show(dossier, gang)
 
     def _show(self, dossier: Dossier, gang: Gang | None) -> None:
         pod = dossier.pod

@@ -1,0 +1,77 @@
+"""In a large fleet the routine takes many rounds. News must not wait for it, and it must still reach every pod."""
+
+import pytest
+
+from poll_pipeline.controller import agents, survey
+from poll_pipeline.controller.pacing import share_of_round
+from tests.controller.rig import pod_path, stalled, working
+
+GANGS = {"a": ("a0", "a1"), "b": ("b0", "b1"), "c": ("c0", "c1")}
+
+
+@pytest.fixture
+def agent_of(rig):
+    """Three healthy gangs, with an agent for each pod."""
+    agent_of = {}
+    for gang, pods in GANGS.items():
+        for pod in pods:
+            rig.add_pod(pod, **{"poll-pipeline/gang": gang})
+            agent_of[pod] = rig.agent(f"of-{pod}")
+            agent_of[pod].say(working(pod))
+    rig.until(lambda: rig.survey.picture.synced and len(rig.survey.picture.gangs) == len(GANGS))
+    return agent_of
+
+
+@pytest.fixture
+def limit_rounds(monkeypatch):
+    def limit(share):
+        for module in (agents, survey):
+            monkeypatch.setattr(module, "share_of_round", lambda *_, **__: share)
+
+    return limit
+
+
+def test_news_is_served_while_the_routine_gets_no_turn(rig, agent_of, limit_rounds):
+    limit_rounds(0)
+    rig.until(lambda: rig.survey.behind, "routine work to pile up")
+    agent_of["b0"].say(stalled("b0"))
+    agent_of["b1"].say(stalled("b1", "stopped"))
+    rig.until(lambda: rig.series("gang_verdict_timestamp_seconds", gang="b", culprit="b1"), "the culprit")
+
+    del rig.api.objects[pod_path("c0")]
+    rig.round()
+    assert "c0" not in {member.pod.name for member in rig.survey.picture.members()}
+
+    rig.add_pod("late", **{"poll-pipeline/gang": "a"})
+    rig.agent("new").say(working("late"))
+    rig.until(lambda: (verdict := rig.survey.verdict("ml", "late")) and verdict.gang, "the new member")
+
+
+def test_the_routine_reaches_every_pod_however_little_a_round_does(rig, agent_of, limit_rounds):
+    limit_rounds(1)
+    for pod, agent in agent_of.items():
+        # With no new annotation, only the routine can find this out.
+        agent.hold(stalled(pod))
+    for pod in agent_of:
+        rig.until_served(pod, "stalled", "no-progress")
+    for agent in agent_of.values():
+        agent.renew(0)
+    for pod in agent_of:
+        rig.until_served(pod, "unknown", "agent-lost")
+
+
+def test_the_last_of_many_healthy_pods_is_lost_with_its_agent_while_listings_keep_coming(rig, limit_rounds):
+    agent = rig.agent("one")
+    pods = [f"solo-{number}" for number in range(12)]
+    for pod in pods:
+        rig.add_pod(pod)
+        agent.say(working(pod))
+    rig.until(lambda: rig.survey.picture.synced)
+    limit_rounds(1)
+    agent.renew(0)
+    rig.until_served(pods[-1], "unknown", "agent-lost")
+
+
+@pytest.mark.parametrize(("total", "share"), [(3, 400), (12_000, 400), (60_000, 2000)])
+def test_a_rounds_share_grows_with_the_fleet(total, share):
+    assert share_of_round(total, 15, least=400) == share
