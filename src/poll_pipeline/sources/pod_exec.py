@@ -13,12 +13,16 @@ from poll_pipeline.pod import Container, Pod
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources import ephemeral, shell
 from poll_pipeline.sources.errand import in_background
+from poll_pipeline.sources.gate import Gate
 from poll_pipeline.sources.gpus import NvidiaSmi
 from poll_pipeline.sources.machine import Machine, ReadError, text_of
 from poll_pipeline.sources.shell import ChannelClosedError
 from poll_pipeline.sources.shell_files import ShellFiles
 from poll_pipeline.sources.shell_proc import MissingToolsError, ShellProc
 from poll_pipeline.sources.shells import Shells
+
+# A new exec costs its node a tenth of a second of CPU. Hundreds at once would all run into the timeout.
+_OPENING = Gate(places=16, patience=3.0)
 
 
 class ExecChannel:
@@ -86,7 +90,8 @@ def _machine(kube: Kube, pod: Pod, container: Container, entered: str, settings:
     shells = Shells(partial(ExecChannel, kube, pod, entered))
     proc = ShellProc(shells.named("proc", settings.probe_timeout))
     try:
-        proc.require_tools()
+        with _OPENING.place():
+            proc.require_tools()
         in_container = _membership(proc, pod, container, entered)
         locate = str if entered == container.name else ephemeral.locator(proc, in_container)
     except BaseException:

@@ -4,7 +4,6 @@ import errno
 import os
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 
 from poll_pipeline.probes import ProbeError
 from poll_pipeline.probes.descriptors import parse_ls
@@ -34,6 +33,8 @@ _DENIED_PATH = re.compile(r"grep: /proc/(\S+): ")
 class ShellProc:
     def __init__(self, shell: Shell) -> None:
         self._shell = shell
+        # Not a cached_property: before Python 3.12 all instances share its lock, so one pod could hold up all.
+        self._known_facts: list[str] | None = None
 
     @property
     def architecture(self) -> str:
@@ -42,8 +43,12 @@ class ShellProc:
     def has(self, tool: str) -> bool:
         return tool in self._facts
 
-    @cached_property
+    @property
     def _facts(self) -> list[str]:
+        self._known_facts = self._known_facts or self._ask_for_facts()
+        return self._known_facts
+
+    def _ask_for_facts(self) -> list[str]:
         tools = " ".join((*_BASIC_TOOLS, "xargs", "ss", "nvidia-smi"))
         (text,) = self._shell.text(
             f"uname -m 2>/dev/null || echo unknown; for t in {tools}; do command -v $t >/dev/null && echo $t; done\n"
