@@ -3,13 +3,16 @@
 import contextlib
 import json
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import websocket
+from kubernetes.client import Configuration
 from kubernetes.stream import ws_client
 
 from poll_pipeline.kube.client import Kube, Query, no_answer, refusal, resource_path
+from poll_pipeline.kube.tls import shared_context
 
+_PROTOCOLS = "v5.channel.k8s.io,v4.channel.k8s.io"
 _STDIN, _STDOUT, _STATUS = b"\x00", b"\x01", b"\x03"
 _BROKEN = (websocket.WebSocketException, OSError, AttributeError)  # The last, once closed by another thread.
 
@@ -28,9 +31,7 @@ class ExecStream:
         query: Query = {"container": container, "command": list(command), "stdin": "true", "stdout": "true"}
         try:
             url, headers = kube.prepare("GET", resource_path(namespace, "pods", pod, "exec"), query)
-            self._socket = ws_client.create_websocket(
-                kube.configuration, ws_client.get_websocket_url(url), headers
-            )
+            self._socket = _connect(kube.configuration, ws_client.get_websocket_url(url), headers)
         except websocket.WebSocketBadStatusException as error:
             raise refusal(error.status_code, error.resp_body) from None
         except (websocket.WebSocketException, OSError, ValueError) as error:
@@ -58,9 +59,23 @@ class ExecStream:
     def close(self) -> None:
         # A polite close would wait for the peer, which may be the very thing that hangs.
         with contextlib.suppress(*_BROKEN):
-            self._socket.sock.shutdown(socket.SHUT_RDWR)
+            if connection := self._socket.sock:
+                connection.shutdown(socket.SHUT_RDWR)
         with contextlib.suppress(*_BROKEN):
             self._socket.shutdown()
+
+
+def _connect(configuration: Configuration, url: str, headers: Mapping[str, str]) -> websocket.WebSocket:
+    tls: dict[str, object] = {}
+    if url.startswith("wss:"):
+        tls = {"context": shared_context(configuration), "server_hostname": configuration.tls_server_name}
+    sent = {name: value for name, value in headers.items() if name.lower() == "authorization"}
+    options = {"header": sent | {"sec-websocket-protocol": _PROTOCOLS}}
+    if configuration.proxy or configuration.proxy_headers:
+        options = ws_client.websocket_proxycare(options, configuration, url, headers)
+    connection = websocket.WebSocket(sslopt=tls)
+    connection.connect(url, **options)
+    return connection
 
 
 def _message(status: bytes) -> str:
