@@ -7,6 +7,8 @@ from functools import partial
 import pytest
 from pydantic import SecretStr
 
+from poll_pipeline.kube.client import ApiError
+from poll_pipeline.sinks.events import post_status_event
 from poll_pipeline.sinks.outbox import DeliveryError, Outbox
 from poll_pipeline.sinks.webhook import Webhook
 from tests.agent.made_up import verdict
@@ -91,3 +93,21 @@ def test_a_message_that_supersedes_one_in_flight_is_still_sent(outbox):
     released.set()
     outbox.close(60)
     assert arrived == ["latest"]
+
+
+@pytest.mark.parametrize(
+    ("error", "tries", "dropped"),
+    [
+        (ApiError(403, "the API server has yet to read its roles"), 2, 0),
+        (ApiError(0, "no answer"), 2, 0),
+        (ApiError(409, "it is there already"), 1, 0),
+        (ApiError(403, "the namespace is being terminated"), 1, 1),
+        (ApiError(422, "it is invalid"), 1, 1),
+    ],
+)
+def test_an_event_is_tried_again_unless_it_is_refused_for_good(outbox, mocker, error, tries, dropped):
+    kube = mocker.Mock(**{"request.side_effect": [error, {}]})
+    outbox.put("trainer", partial(post_status_event, kube, verdict("dead", "signal"), "id"))
+    wait_for(lambda: not outbox.pending, "the Event to be settled")
+    names = [call.kwargs["body"]["metadata"]["name"] for call in kube.request.call_args_list]
+    assert (names, outbox.dropped) == (["trainer.id"] * tries, dropped)
