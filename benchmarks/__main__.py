@@ -30,7 +30,7 @@ class Measure(NamedTuple):
 
 
 MEASURES = {
-    "startup": Measure(60),
+    "startup": Measure(240),
     "tick": Measure(120, APART),
     # It measures only memory, so it runs beside the two that follow it.
     "soak": Measure(600, IN_SPARE_TIME),

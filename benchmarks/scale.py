@@ -19,6 +19,7 @@ from poll_pipeline.watcher import Watcher
 
 INTERVAL = Settings().interval
 TICKS = 3
+THREADS = 40_000
 # Timing is noisy, and ten times the data no longer fits the processor's caches.
 ALLOWANCE = 1.25
 
@@ -120,8 +121,8 @@ def globs(counts):
 
 
 def most_threads():
-    """40,000, unless that would use up the machine's PIDs. A thread takes one in each outer namespace."""
-    return min(40_000, int(os.environ["OUTER_PID_MAX"]) * 3 // 4000 * 1000)
+    """THREADS, unless that would use up the machine's PIDs. A thread takes one in each outer namespace."""
+    return min(THREADS, int(os.environ["OUTER_PID_MAX"]) * 3 // 4000 * 1000)
 
 
 def row(subject, sizes, costs):
@@ -145,14 +146,13 @@ def measure(shrink=1):
     def sizes(largest):
         return largest // shrink // 10, largest // shrink
 
+    cases = [("threads, 20 to a process", most_threads(), threads)]
+    if most_threads() < THREADS:
+        cases.append(("the same, simulated", THREADS, made_up_threads))
+    cases += [("sockets", 100_000, sockets), ("MB of log a minute", 100, log)]
     rows = [
         row(subject, sizes(largest), [cost(size) for size in sizes(largest)])
-        for subject, largest, cost in (
-            ("threads, 20 to a process", most_threads(), threads),
-            ("the same, simulated", 40_000, made_up_threads),
-            ("sockets", 100_000, sockets),
-            ("MB of log a minute", 100, log),
-        )
+        for subject, largest, cost in cases
     ]
     files = sizes(1_000_000)
     few, every = zip(*globs(files), strict=True)
