@@ -1,10 +1,15 @@
 """In a large fleet the routine takes many rounds. News must not wait for it, and it must still reach every pod."""
 
+import threading
+import time
+
 import pytest
 
 from poll_pipeline.controller import agents, survey
-from poll_pipeline.controller.pacing import share_of_round
-from tests.controller.rig import pod_path, stalled, working
+from poll_pipeline.controller.pacing import OldGarbage, share_of_round
+from poll_pipeline.kube.client import ApiError
+from poll_pipeline.sinks.http import Answer
+from tests.controller.rig import INTERVAL, pod_path, stalled, working
 
 GANGS = {"a": ("a0", "a1"), "b": ("b0", "b1"), "c": ("c0", "c1")}
 
@@ -75,3 +80,54 @@ def test_the_last_of_many_healthy_pods_is_lost_with_its_agent_while_listings_kee
 @pytest.mark.parametrize(("total", "share"), [(3, 400), (12_000, 400), (60_000, 2000)])
 def test_a_rounds_share_grows_with_the_fleet(total, share):
     assert share_of_round(total, 15, least=400) == share
+
+
+def test_a_picture_is_synced_only_once_every_pod_has_met_a_sound_listing(rig, limit_rounds, mocker):
+    agent, pods = rig.agent("one"), [f"solo-{number}" for number in range(12)]
+    for pod in pods:
+        rig.add_pod(pod)
+        agent.say(stalled(pod))
+    outage = mocker.patch.object(agents, "list_leases", side_effect=ApiError(0, "no answer"))
+    limit_rounds(1)
+    for pod in pods:
+        rig.until(lambda pod=pod: (seen := rig.survey.picture.entries.get(("ml", pod))) and not seen.pending)
+    mocker.stop(outage)
+    rig.until(lambda: rig.survey.picture.synced)
+    assert [verdict.status for verdict in rig.survey.verdicts()] == ["stalled"] * len(pods)
+
+
+def test_opting_out_of_recovery_is_news(rig, agent_of, limit_rounds):
+    limit_rounds(0)
+    rig.api.patch(pod_path("a0"), {"metadata": {"annotations": {"poll-pipeline/recover": "false"}}})
+    rig.round()
+    assert rig.member("a0").pod.annotations["poll-pipeline/recover"] == "false"
+
+
+@pytest.fixture
+def one_caller(monkeypatch):
+    monkeypatch.setattr(agents, "_CALLERS", 1)
+
+
+def test_news_does_not_queue_behind_an_agent_that_hangs(one_caller, rig, agent_of):
+    hangs, release = threading.Event(), threading.Event()
+    agent_of["a0"].routes = lambda _: (hangs.set(), release.wait(), Answer(500, b""))[-1]
+    try:
+        rig.until(hangs.is_set, "the routine to be held up")
+        hung_at = time.monotonic()
+        rig.until(lambda: time.monotonic() > hung_at + 2 * INTERVAL, "every routine call to be queued")
+        agent_of["b0"].say(stalled("b0"))
+        agent_of["b1"].say(stalled("b1", "stopped"))
+        rig.until_served("b1", "stalled", "stopped")
+        assert rig.series("agent_unreachable_pods") == []
+    finally:
+        release.set()
+
+
+def test_old_garbage_is_collected_only_once_memory_has_grown(mocker):
+    collect = mocker.patch("gc.collect")
+    blocks = mocker.patch("sys.getallocatedblocks")
+    garbage, collections = OldGarbage(), []
+    for blocks.return_value in (1000, 800, 990, 1010, 1200, 1300):
+        garbage.collect_if_grown()
+        collections.append(collect.call_count)
+    assert collections == [0, 0, 0, 1, 1, 2]

@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import NamedTuple
 from urllib.parse import quote
 
 import urllib3
@@ -47,6 +48,10 @@ class Listing:
     asked_at: float = -math.inf
     error: ApiError | None = None
 
+    @property
+    def is_sound(self) -> bool:
+        return self.time > 0 and self.error is None
+
     def is_live(self, name: str | None) -> bool:
         return name is not None and name in self.leases and self.leases[name].expires >= self.time
 
@@ -79,6 +84,11 @@ class Question:
         self.changed_at = max(self.changed_at, changed_at)
 
 
+class _Call(NamedTuple):
+    future: Future[None]
+    routine: bool
+
+
 class Agents:
     """No call but `confirm` waits for the network. Answers show in `listing` and `replies` as they come."""
 
@@ -95,7 +105,7 @@ class Agents:
         # A question about news does not queue behind the routine ones.
         self._news_callers, self._routine_callers = ThreadPoolExecutor(_CALLERS), ThreadPoolExecutor(_CALLERS)
         self._listing_call: Future[None] | None = None
-        self._calls: dict[str, Future[None]] = {}
+        self._calls: dict[str, _Call] = {}
 
     def trusts(self, name: LeaseName) -> bool:
         return name.namespace == self.namespace
@@ -108,21 +118,24 @@ class Agents:
 
     def ask_if_due(self, questions: Mapping[str, Question]) -> None:
         """One request to each of these agents, by its Lease's name. What others have said is dropped."""
-        self._calls = {name: call for name, call in self._calls.items() if not call.done()}
+        self._calls = {name: call for name, call in self._calls.items() if not call.future.done()}
         for name in self.replies.copy().keys() - questions.keys():
             del self.replies[name]
         routine = []
         for name, question in questions.items():
             last = self.replies.get(name, _NO_REPLY)
             has_news = question.changed_at > last.asked_at or not question.uids <= last.about
-            if name not in self._calls and self._is_due(last.asked_at, has_news=has_news):
-                if has_news:
-                    self._call(self._news_callers, name, question)
-                else:
-                    routine.append((last.asked_at, name))
+            if not self._is_due(last.asked_at, has_news=has_news):
+                continue
+            call = self._calls.get(name)
+            # A routine call that has yet to start may be waiting behind agents that are down.
+            if has_news and (call is None or (call.routine and call.future.cancel())):
+                self._call(name, question, routine=False)
+            elif call is None:
+                routine.append((last.asked_at, name))
         share = share_of_round(len(questions), self._interval, least=_AGENTS_IN_A_ROUND)
         for _, name in heapq.nsmallest(share, routine):
-            self._call(self._routine_callers, name, questions[name])
+            self._call(name, questions[name], routine=True)
 
     def confirm(self, agent: str, pod: Pod) -> Verdict | None:
         path = f"/verdicts/{quote(pod.namespace, safe='')}/{quote(pod.name, safe='')}"
@@ -132,9 +145,12 @@ class Agents:
             return None
         return verdict if is_about(verdict, pod) else None
 
-    def _call(self, callers: ThreadPoolExecutor, agent: str, question: Question) -> None:
-        last = self.replies.get(agent, _NO_REPLY)
-        self._calls[agent] = callers.submit(self._ask, agent, frozenset(question.uids), last)
+    def _call(self, agent: str, question: Question, *, routine: bool) -> None:
+        callers = self._routine_callers if routine else self._news_callers
+        future = callers.submit(
+            self._ask, agent, frozenset(question.uids), self.replies.get(agent, _NO_REPLY)
+        )
+        self._calls[agent] = _Call(future, routine)
 
     def _is_due(self, asked_at: float, *, has_news: bool) -> bool:
         pause = min(_LEAST_PAUSE, self._interval) if has_news else self._interval

@@ -65,8 +65,10 @@ class Dossier:
     @property
     def outline(self) -> tuple[object, ...]:
         """While this stays the same, an update brings only fresher figures."""
-        said = gist(self.answer or self.published)
-        return said, self.answer is None, self.confirmed, self.pending, self.news_at, self.record.gone
+        pod = self.pod
+        said = gist(self.answer or self.published), self.answer is None, self.confirmed, self.pending
+        marked = pod.labels, pod.annotations, pod.metadata.get("deletionTimestamp"), self.record.gone
+        return said, marked, self.news_at
 
     def believed(self) -> Verdict:
         """As `borne_out`, but good news is taken on trust, and so is an end that the kubelet reports too."""

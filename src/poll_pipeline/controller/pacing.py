@@ -2,10 +2,12 @@
 
 import gc
 import math
+import sys
 
 # Rounds are at most a quarter of a second apart, so this finishes the routine in half an interval.
 _SECONDS_OF_ROUTINE_IN_A_ROUND = 0.5
-_YOUNG_COLLECTIONS_TO_A_FULL_ONE = 5000
+_GROWTH = 1.25
+_NEVER = 1 << 30
 
 
 def share_of_round(total: int, interval: float, *, least: int) -> int:
@@ -13,9 +15,22 @@ def share_of_round(total: int, interval: float, *, least: int) -> int:
     return max(least, math.ceil(total * _SECONDS_OF_ROUTINE_IN_A_ROUND / interval))
 
 
-def collect_old_garbage_seldom() -> None:
-    """A full collection stops every thread to walk the whole fleet, whose objects hold no cycles.
+class OldGarbage:
+    """Makes a full collection only when memory has grown. One stops every thread to walk the whole fleet.
 
-    By default Python makes one whenever a quarter of them has been replaced, which is in every interval.
+    Python would make one whenever a quarter of the objects have been replaced, which is in every interval.
     """
-    gc.set_threshold(*gc.get_threshold()[:2], _YOUNG_COLLECTIONS_TO_A_FULL_ONE)
+
+    def __init__(self) -> None:
+        self._least_blocks = math.inf
+
+    def take_over(self) -> None:
+        gc.set_threshold(*gc.get_threshold()[:2], _NEVER)
+
+    def collect_if_grown(self) -> None:
+        blocks = sys.getallocatedblocks()
+        if blocks > _GROWTH * self._least_blocks:
+            gc.collect()
+            self._least_blocks = sys.getallocatedblocks()
+        else:
+            self._least_blocks = min(self._least_blocks, blocks)

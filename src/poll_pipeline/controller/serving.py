@@ -12,7 +12,7 @@ from poll_pipeline.controller.agents import Agents
 from poll_pipeline.controller.election import Election
 from poll_pipeline.controller.loop import Controller
 from poll_pipeline.controller.metrics import FleetCollector
-from poll_pipeline.controller.pacing import collect_old_garbage_seldom
+from poll_pipeline.controller.pacing import OldGarbage
 from poll_pipeline.controller.pods import see
 from poll_pipeline.controller.view import DutyMaker, Means
 from poll_pipeline.errors import UsageError
@@ -24,6 +24,7 @@ from poll_pipeline.sinks.http import HttpServer, Routes, parse_listen
 from poll_pipeline.sinks.metrics import OutboxCollector
 
 _log = logging.getLogger(__name__)
+_GARBAGE_SECONDS = 30.0
 
 
 def serve_controller(
@@ -49,9 +50,11 @@ def serve_controller(
     registry.register(OutboxCollector([controller.scribe.outbox]))
     server = HttpServer(address, Routes(controller.survey, registry, controller.healthy, controller.ready))
     _log.info("listening", extra=identity | {"port": server.port})
-    collect_old_garbage_seldom()
+    garbage = OldGarbage()
+    garbage.take_over()
     controller.start()
-    termination.wait()
+    while not termination.wait(_GARBAGE_SECONDS):
+        garbage.collect_if_grown()
     controller.stop()
 
 

@@ -65,13 +65,14 @@ class Survey:
         now = time.monotonic()
         self._first_listed_at = min(self._first_listed_at, now)
         listing, replies = self._agents.listing, self._agents.replies.copy()
-        relisted, self._listing = listing is not self._listing, listing
+        relisted = listing is not self._listing
+        # The picture is called synced again only with a sound listing, and must then be so for every pod.
+        mended, self._listing = listing.is_sound and not self._listing.is_sound, listing
         for record in self._feed.take_arrivals():
             self._open(Dossier(record))
-        for dossier in [
-            d for d in self._dossiers.values() if (relisted and d.pending) or d.has_news(replies)
-        ]:
-            self._refile(dossier, replies)
+        for dossier in list(self._dossiers.values()):
+            if mended or (relisted and dossier.pending) or dossier.has_news(replies):
+                self._refile(dossier, replies)
         share = share_of_round(len(self._dossiers), self._interval, least=_PODS_IN_A_ROUND)
         self._sweep(share, replies)
         pending = [dossier for dossier in self._dossiers.values() if dossier.pending]
@@ -81,7 +82,7 @@ class Survey:
         self.behind = self._judge_gangs(now, share) or bool(self._unswept)
         # There is always a new pod too, so only those of the first listing are waited for.
         caught_up = all(dossier.news_at > self._first_listed_at for dossier in pending)
-        synced = caught_up and listing.time > 0 and listing.error is None and self._feed.error is None
+        synced = caught_up and listing.is_sound and self._feed.error is None
         gangs = [gang.verdict for gang in self._gangs.values() if gang.verdict]
         self.picture = Picture(self._entries.copy(), gangs, synced)
 

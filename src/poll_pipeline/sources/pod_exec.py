@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from weakref import WeakValueDictionary
 
 from poll_pipeline.kube.client import ApiError, Kube, resource_path
 from poll_pipeline.kube.exec import ExecEndedError, ExecStream
@@ -21,8 +22,10 @@ from poll_pipeline.sources.shell_files import ShellFiles
 from poll_pipeline.sources.shell_proc import MissingToolsError, ShellProc
 from poll_pipeline.sources.shells import Shells
 
-# A new exec costs its node a tenth of a second of CPU. Hundreds at once would all run into the timeout.
-_OPENING = Gate(places=16, patience=3.0)
+# A new exec costs its node a tenth of a second of CPU, so a hundred at once would all run into the timeout.
+_OPENING_AT_ONCE, _OPENING_PATIENCE = 16, 3.0
+# By node, so that a kubelet that hangs holds up only its own pods.
+_gates: WeakValueDictionary[str | None, Gate] = WeakValueDictionary()
 
 
 class ExecChannel:
@@ -90,7 +93,8 @@ def _machine(kube: Kube, pod: Pod, container: Container, entered: str, settings:
     shells = Shells(partial(ExecChannel, kube, pod, entered))
     proc = ShellProc(shells.named("proc", settings.probe_timeout))
     try:
-        with _OPENING.place():
+        gate = _gates.setdefault(pod.spec.get("nodeName"), Gate(_OPENING_AT_ONCE, _OPENING_PATIENCE))
+        with gate.place():
             proc.require_tools()
         in_container = _membership(proc, pod, container, entered)
         locate = str if entered == container.name else ephemeral.locator(proc, in_container)
