@@ -52,6 +52,13 @@ def test_the_default_interval_shrinks_to_fit_a_short_window():
         ("stall_aftr: 1m", "unknown setting 'stall_aftr'.*did you mean 'stall_after'"),
         ("stall_after: 1:30", "'1:30' is not a duration"),
         ("interval: 5s\ninterval: 6s", "line 2: 'interval' is given twice"),
+        ("stall_after: 5m\nstall-after: 50m", "'stall_after' is given twice"),
+        ("gpu_floor: yes", "settings.yaml: gpu_floor: write a number"),
+        ("ephemeral_image: off", "settings.yaml: ephemeral_image: "),
+        ("log_globs: /data/rank-{0,1}.log", "a glob has no {a,b}"),
+        ("log_globs: *.log", "line 1: put a value that starts with \\* in quotes"),
+        ("log_globs: [*log]", "line 1: put a value that starts with \\* in quotes"),
+        ("interval: 5s\n---\n", "line 2: a second document"),
         ("quiet_until: 3600", "a time with its zone"),
         ("- 5s", "name: value"),
         ("match: '('", "not an RE2 regular expression"),
@@ -63,6 +70,11 @@ def test_a_bad_file_gets_one_line_that_names_the_cause(config, content, complain
     with pytest.raises(UsageError, match=complaint) as error:
         load_settings(config(content))
     assert "\n" not in str(error.value)
+
+
+def test_a_bad_flag_is_not_blamed_on_the_file(config):
+    with pytest.raises(UsageError, match=r"^stall_after: "):
+        load_settings(config("stall_after: 1m"), stall_after="soon")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

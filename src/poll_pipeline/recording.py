@@ -144,6 +144,10 @@ def read_recording(path: Path, overrides: dict[str, Any]) -> Iterator[Entry]:
                     )
                 elif line.sample and line.workload in settings:
                     yield Entry(run, line.workload, line.sample, settings[line.workload], line.gang_tick)
+                elif line.sample:
+                    _log.warning(
+                        "%s, line %d is skipped: no line of thresholds comes before it", path, number
+                    )
                 else:
                     _log.warning("%s, line %d is damaged or cut short, and is skipped", path, number)
     except OSError as error:
@@ -158,7 +162,10 @@ def replay(path: Path, overrides: dict[str, Any]) -> Iterator[tuple[str, Verdict
             members = {}
             for entry in entries:
                 name, sample = entry.name, entry.sample
-                histories[name], verdict = judge(histories.get(name) or History(), sample, entry.settings)
+                try:
+                    histories[name], verdict = judge(histories.get(name) or History(), sample, entry.settings)
+                except (ValueError, ArithmeticError, OSError) as error:
+                    raise UsageError(f"{path} holds a time or count that cannot be: {error}") from None
                 if gang_tick is not None and sample.membership:
                     members[name] = Member(verdict, sample.membership)
                 else:

@@ -23,7 +23,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from poll_pipeline.durations import Duration, describe_duration
 from poll_pipeline.errors import UsageError
 from poll_pipeline.patterns import Pattern, compiled
-from poll_pipeline.userfiles import explain, read_mapping
+from poll_pipeline.userfiles import explain, read_mapping, reject_yes_for_a_number
 from poll_pipeline.verdict import Signal
 
 ENV_PREFIX = "POLL_PIPELINE_"
@@ -65,6 +65,16 @@ def _items(value: object, separators: str) -> object:
     return [item.strip() for item in re.split(f"[{separators}]", value) if item.strip()]
 
 
+def _globs(value: object) -> object:
+    items = _items(value, ",\n")
+    if isinstance(value, str) and isinstance(items, list):
+        # The comma in rank-{0,1}.log would make two globs that match nothing.
+        for item in items:
+            if isinstance(item, str) and item.count("{") > item.count("}") and item + "," in value:
+                raise ValueError("a glob has no {a,b}; list each one, or use [ab] or *")
+    return items
+
+
 def _windows(value: object) -> object:
     items = _items(value, ",\n")
     if not isinstance(items, list | tuple):
@@ -104,6 +114,7 @@ _List = Annotated[tuple[_Item, ...], Field(max_length=64), BeforeValidator(lambd
 # A regular expression may hold a comma, so only a new line separates two of them.
 _Patterns = Annotated[tuple[Pattern, ...], Field(max_length=64), BeforeValidator(lambda v: _items(v, "\n"))]
 _PathText = Annotated[str, Field(max_length=1024), AfterValidator(_path_text)]
+_Globs = Annotated[tuple[_PathText, ...], Field(max_length=64), BeforeValidator(_globs)]
 _Url = Annotated[str, AfterValidator(_http_url)]
 _Window = Annotated[Duration, Field(ge=1)]
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -142,8 +153,8 @@ class Settings(BaseSettings):
     io_floor: _Positive = 8000.0
     signals_off: _List[Signal] = ()
 
-    log_globs: _List[_PathText] = ()
-    output_globs: _List[_PathText] = ()
+    log_globs: _Globs = ()
+    output_globs: _Globs = ()
     ignore_log_patterns: _Patterns = ()
     ignore_processes: _List[Annotated[str, Field(max_length=128)]] = _BYSTANDERS
 
@@ -188,11 +199,29 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
         for name, value in os.environ.items()
         if name.startswith(ENV_PREFIX) and value and not _SERVICE_LINK.search(name)
     }
-    from_file = {_field_name(key): value for key, value in read_mapping(config).items()} if config else {}
+    from_file = _read_settings(config) if config else {}
     _reject_unknown(from_file, f"in {config}")
     _reject_unknown(environment, f"among the {ENV_PREFIX}* variables")
     given = {name: value for name, value in flags.items() if value is not None}
-    return validated(from_file | environment | given)
+    stronger: dict[str, Any] = environment | given
+    in_force = {name: value for name, value in from_file.items() if name not in stronger}
+    try:
+        settings = Settings(**in_force, **stronger)
+    except ValidationError as error:
+        in_file = any(fault["loc"] and fault["loc"][0] in in_force for fault in error.errors())
+        raise UsageError(f"{config}: {explain(error)}" if in_file else explain(error)) from None
+    if config:
+        reject_yes_for_a_number(in_force, settings, config)
+    return settings
+
+
+def _read_settings(config: Path) -> dict[str, Any]:
+    values = {}
+    for key, value in read_mapping(config).items():
+        if (name := _field_name(key)) in values:
+            raise UsageError(f"{config}: {name!r} is given twice")
+        values[name] = value
+    return values
 
 
 def validated(values: Mapping[str, Any]) -> Settings:

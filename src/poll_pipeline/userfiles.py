@@ -1,5 +1,6 @@
 """Reading the YAML that users write, and saying what is wrong with it."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,7 +38,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{path}{line}: {error.problem}") from None
+        raise UsageError(f"{path}{line}: {_describe(error)}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UsageError(f"{path} is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
     if content is None:
@@ -47,11 +48,39 @@ def read_mapping(path: Path) -> dict[str, Any]:
     return {str(key): value for key, value in content.items()}
 
 
+def _describe(error: yaml.MarkedYAMLError) -> str:
+    if "single document" in (error.context or ""):
+        return "a second document starts here; remove the ---"
+    if "an alias" in (error.context or "") or "undefined alias" in (error.problem or ""):
+        return "put a value that starts with * in quotes"
+    return error.problem or "it is not YAML"
+
+
 def read_model(model: type[_Model], path: Path) -> _Model:
+    written = read_mapping(path)
     try:
-        return model.model_validate(read_mapping(path))
+        parsed = model.model_validate(written)
     except ValidationError as error:
         raise UsageError(f"{path}: {explain(error)}") from None
+    reject_yes_for_a_number(written, parsed, path)
+    return parsed
+
+
+def reject_yes_for_a_number(written: dict[str, Any], parsed: BaseModel, path: Path) -> None:
+    """pydantic takes yes and no for 1 and 0."""
+    for place in _taken_for_numbers(written, parsed.model_dump()):
+        raise UsageError(f"{path}: {'.'.join(map(str, place))}: write a number, and not yes or no")
+
+
+def _taken_for_numbers(written: object, parsed: object, *place: object) -> Iterator[tuple[object, ...]]:
+    if isinstance(written, dict) and isinstance(parsed, dict):
+        for name, value in written.items():
+            yield from _taken_for_numbers(value, parsed.get(name), *place, name)
+    elif isinstance(written, list) and isinstance(parsed, list | tuple):
+        for index, (value, taken) in enumerate(zip(written, parsed, strict=False)):
+            yield from _taken_for_numbers(value, taken, *place, index)
+    elif isinstance(written, bool) and type(parsed) in (int, float):
+        yield place
 
 
 def explain(error: ValidationError) -> str:

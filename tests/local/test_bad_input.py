@@ -61,3 +61,11 @@ def test_an_api_server_that_does_not_answer_is_unknown(home):
 
 def test_a_users_text_cannot_steer_the_terminal(home):
     assert "\x1b" not in run("replay", "\x1b[2Jfile", **home).stderr
+
+
+def test_text_that_the_locale_lacks_is_no_crash(home):
+    (home["cwd"] / "mine").write_text("description: café\nduration: 5m\njobs: [{count: 1}]", encoding="utf-8")
+    home["env"] |= {"PYTHONIOENCODING": "ascii"}
+    result = run("simulate", "mine", **home)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "caf?" in result.stdout

@@ -56,6 +56,7 @@ def test_a_policy_that_is_still_off_or_a_dry_run_is_tried_as_if_it_were_on(invok
         ("jobs: [{count: 200}]", "need 1600 nodes, but there are 1000"),
         ("jobs: [{count: 1, fault: {at: 9h}}]", "after the scenario's end"),
         ("jobs: [{count: 1, node: 2}]", "jobs.0.node"),
+        ("jobs: [{count: yes}]", "jobs.0.count: write a number"),
         ("", "jobs"),
     ],
 )

@@ -86,7 +86,8 @@ def forgiving_settings(config: Path | None, **flags: Any) -> Settings:
     wanted |= {name: value for name, value in flags.items() if value is not None}
     sound: dict[str, Any] = {}
     for key, value in wanted.items():
-        if (name := key.replace("-", "_")) in Settings.model_fields:
+        # No setting is a switch, and yes would pass for 1.
+        if (name := key.replace("-", "_")) in Settings.model_fields and not isinstance(value, bool):
             with suppress(UsageError):
                 validated(sound | {name: value})
                 sound[name] = value

@@ -1,5 +1,6 @@
 """The command line. Each command imports its heavy modules only when it runs, so that help is quick."""
 
+import io
 import logging
 import os
 import signal
@@ -57,6 +58,9 @@ class _Warnings(logging.Handler):
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Users' text may hold characters that the locale lacks.
+        sys.stdout.reconfigure(errors="replace")
     logging.getLogger("poll_pipeline").addHandler(_Warnings(logging.WARNING))
     # The kubernetes client logs to the root logger what it goes on to raise.
     logging.getLogger().addHandler(logging.NullHandler())
