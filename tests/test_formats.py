@@ -1,11 +1,18 @@
-"""What an earlier release stored opens whole. The files come from watching a real wedged download."""
+"""What an earlier release stored opens whole. The files come from watching a real wedged download.
+
+The pod and the gang in published-1.json are made up.
+"""
 
 import json
 from types import SimpleNamespace
 
 import pytest
 
+from poll_pipeline.agent.changes import voucher
 from poll_pipeline.errors import UsageError
+from poll_pipeline.kube.leases import LeaseName, read_lease
+from poll_pipeline.pod import Pod
+from poll_pipeline.published import GANG_ANNOTATION, VERDICT_ANNOTATION, read_publication
 from poll_pipeline.recording import Recorder, read_recording, replay
 from poll_pipeline.state import StateStore
 from tests.support.formats import FORMATS, leaves
@@ -34,6 +41,27 @@ def test_a_recording_of_version_1_gives_its_verdict():
     )
 
 
+def edited(tmp_path, edit):
+    lines = [json.loads(line) for line in RECORDING.read_text().splitlines()]
+    (tmp_path / "edited").write_text("\n".join(json.dumps(line) for line in map(edit, lines) if line))
+    return tmp_path / "edited"
+
+
+@pytest.mark.parametrize("time", [1.8e12, 1e300, float("nan")])
+def test_a_recording_with_an_impossible_time_is_refused(tmp_path, time):
+    def edit(line):
+        return line | {"sample": line["sample"] | {"time": time}} if "sample" in line else line
+
+    with pytest.raises(UsageError, match="a time or count that cannot be"):
+        list(replay(edited(tmp_path, edit), {}))
+
+
+def test_samples_without_their_thresholds_are_not_called_damaged(tmp_path, caplog):
+    assert not list(read_recording(edited(tmp_path, lambda line: "thresholds" not in line and line), {}))
+    assert all("no line of thresholds" in message for message in caplog.messages)
+    assert caplog.messages
+
+
 def test_a_recording_of_a_later_release_is_refused(tmp_path):
     (tmp_path / "later").write_text('{"poll_pipeline_recording": 2}\n')
     with pytest.raises(UsageError, match="later release"):
@@ -59,3 +87,22 @@ def test_an_agents_state_of_version_1_opens_whole(tmp_path, caplog, name, suffix
 
     assert content(FORMATS / name) <= content(stored)
     assert not caplog.records
+
+
+@pytest.fixture
+def published():
+    """A pod and its agent's Lease, as they stand in the API server across an upgrade."""
+    return json.loads((FORMATS / "published-1.json").read_text())
+
+
+@pytest.mark.parametrize("name", [VERDICT_ANNOTATION, GANG_ANNOTATION])
+def test_an_annotation_of_version_1_opens_whole(published, name):
+    pod = Pod(published["pod"])
+    rewritten = json.loads(read_publication(pod, name).to_json())
+    assert set(leaves(json.loads(pod.annotations[name]))) <= set(leaves(rewritten))
+
+
+def test_a_lease_of_version_1_still_vouches_for_its_stall(published):
+    lease = read_lease(SimpleNamespace(get=lambda _: published["lease"]), LeaseName("watchdog", "agent"))
+    assert lease.vouchers == {voucher(read_publication(Pod(published["pod"])).verdict)}
+    assert lease.address == "http://192.0.2.7:9754"

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
 from poll_pipeline.engine import History
-from poll_pipeline.sample import Network, PartialDownload, Presence, Wait
+from poll_pipeline.sample import Detail, Network, PartialDownload, Presence, Wait
 from poll_pipeline.verdict import STALLS
 from tests.engine.story import CLOSE_WAIT, ESTABLISHED, MAIN, UNREADABLE, WINDOW, Story, threads, wedged_story
 
@@ -68,8 +68,20 @@ def test_an_unknown_network_never_gives_a_confident_stall(life):
 
 @seeded
 @given(lives)
+def test_unknown_cpu_never_gives_a_confident_stall(life):
+    # Where the threads go unread, one of them may be starved.
+    story = lived(life, detail=Detail(sockets=(CLOSE_WAIT,), waits_denied=UNREADABLE))
+    story.gpus = (0,)
+    story.change(MAIN, state="T")
+    story.run(2 * WINDOW + 600, step=300)
+    assert {(verdict.evidence.cpu.state, verdict.confidence) for verdict in story.stalls} == {
+        ("unknown", "low")
+    }
+
+
+@seeded
+@given(lives)
 def test_a_stall_always_rests_on_a_cpu_rate_that_was_read(life):
-    # CPU is read with the listing, so it is unknown only when the whole sample is.
     assert all(verdict.evidence.cpu.cores is not None for verdict in lived(life).stalls)
 
 
@@ -83,7 +95,7 @@ def test_progress_on_the_latest_tick_is_always_running(life, progress):
 
 @seeded
 @given(lives, st.lists(st.sampled_from([-1e8, -50_400, -1, 3600, 1e8]), min_size=1))
-def test_a_wall_clock_jump_changes_no_verdict(life, jumps):
+def test_a_jump_of_the_watchers_wall_clock_changes_no_verdict(life, jumps):
     def timeless(story):
         return [replace(verdict, time=None, since=None, last_progress=None) for verdict in story.verdicts]
 

@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import inspect
 import pkgutil
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -33,11 +32,17 @@ CALLS = {
 }
 # Random bytes seldom get past a parser's first check, so well-formed text is damaged too.
 WELL_FORMED = [
-    *(
-        Path("/proc", name).read_bytes()
-        for name in ("uptime", "self/stat", "self/io", "self/status", "self/cgroup")
-    ),
-    *(Path("/proc/self", name).read_bytes()[:600] for name in ("mountinfo", "net/dev", "schedstat")),
+    b"5012.34 9001.10\n",
+    b"41 (py thon) S 1 41 41 0 -1 4194304 90 7 0 0 12 3 4 1 20 0 18 0 5000 9000 200 18446744073709551615"
+    + b" 1" * 26
+    + b" 0\n",
+    b"rchar: 4292\nwchar: 17\nsyscr: 13\nsyscw: 1\n",
+    b"Uid:\t0\t0\t0\t0\nGid:\t0\t0\t0\t0\nNSpid:\t4100\t41\n"
+    b"voluntary_ctxt_switches:\t5\nnonvoluntary_ctxt_switches:\t2\n",
+    b"4:memory:/kubepods/pod1/" + b"a" * 64 + b"\n0::/\n",
+    b"30 22 0:26 / /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw\n31 1 8:1 /a\\040b / rw - ext4 /dev/a rw\n",
+    b"Inter-|\n face |\n  eth0: 9000 9 0 0 0 0 0 0 700 7 0 0 0 0 0 0\n",
+    b"1200 3400 5\n",
     b"sl\n0: 0100007F:9C40 0100007F:01BB 08 00000000:00000019 00:00000000 00000000 0 0 55 1\n",
     b"202 0x55d0 0x189 0x0 0x0 0x0 0xffffffff 0x7ffc 0x7f00\n",
     b"1: FLOCK  ADVISORY  WRITE 77 fe:00:123 0 EOF\n1: -> FLOCK  ADVISORY  WRITE 41 fe:00:123 0 EOF\n",

@@ -106,7 +106,7 @@ def test_an_odd_log_is_still_read_rightly(start, tmp_path, write, state):
     assert "unknown" not in states()[1:]
 
 
-def test_a_counter_reset_is_neither_a_burst_nor_a_stall():
+def test_a_counter_reset_is_no_burst_and_no_negative_traffic():
     program = """
 import socket
 from poll_pipeline.engine import History, judge
@@ -127,16 +127,14 @@ collector = Collector(Machine(proc=proc, files=None, gpus=None), Cursor(), job.p
 for tick in range(3):
     if tick == 1: ip("link del out")
     time.sleep(0.05); proc.begin_tick()
-    sample = Sample(time=time.time(), workload=Workload(), readings=collector.collect(settings, 0, 1))
+    sample = Sample(time=time.time(), workload=Workload(), readings=collector.collect(settings, float("inf"), 1))
     history, verdict = judge(history, sample, settings)
     seen.append([verdict.status, verdict.evidence.network.state, verdict.evidence.network.rx_bytes_per_second])
 job.kill()
 print(json.dumps(seen[1:]))
 """
     seen, _ = in_namespaces("--net", program)
-    assert [status for status, _, _ in seen] == ["running"] * 2
-    assert [rate or 0 for _, _, rate in seen] == [0, 0]
-    assert seen[1][1] == "flat"
+    assert seen == [["running", "unknown", None], ["running", "flat", 0]]
 
 
 def test_a_suspended_watcher_wakes_to_the_right_verdicts(start, hung):

@@ -1,5 +1,6 @@
 """Past a limit a signal is unknown, with its reason. The limits are lowered, so that the jobs stay small."""
 
+import contextlib
 import math
 from dataclasses import replace
 
@@ -7,8 +8,9 @@ import pytest
 
 from poll_pipeline.engine import History, judge
 from poll_pipeline.settings import Settings
-from poll_pipeline.sources import limits
+from poll_pipeline.sources import limits, local_proc
 from poll_pipeline.sources.local import LocalTargets
+from poll_pipeline.sources.machine import ReadError
 from poll_pipeline.sources.shell import LocalChannel, Shell
 from poll_pipeline.sources.shell_proc import ShellProc
 
@@ -68,6 +70,30 @@ def test_a_shell_holds_to_the_limit_on_open_files(pid, monkeypatch):
     found = ShellProc(shell).descriptors([str(pid)])
     shell.close()
     assert found == {str(pid): limits.too_many("open files", 10)}
+
+
+def test_past_the_limit_on_a_socket_table_the_sockets_are_unknown(pid, monkeypatch):
+    read_rest = local_proc._rest
+
+    def rest(descriptor, path):
+        with monkeypatch.context() as limited:
+            if path.endswith("/tcp"):
+                limited.setattr(local_proc, "_LARGEST_FILE", 100)
+            return read_rest(descriptor, path)
+
+    # Only the table is held to the lowered limit, which any other file would pass too.
+    monkeypatch.setattr(local_proc, "_rest", rest)
+    monkeypatch.setattr(local_proc, "_CHUNK", 1024)
+    _, verdict = judge(History(), sample_of(pid), SETTINGS)
+    assert blind(verdict) == {"sockets": "tcp is over 0 MiB"}
+
+
+def test_a_shell_that_never_stops_answering_is_given_up_and_replaced(monkeypatch):
+    monkeypatch.setattr("poll_pipeline.sources.shell._LARGEST_ANSWER", 1 << 20)
+    with contextlib.closing(Shell(LocalChannel, 60)) as shell:
+        with pytest.raises(ReadError, match="answer is over 1 MiB"):
+            shell.run("yes")
+        assert shell.text("echo again") == ["again\n"]
 
 
 def test_past_the_limit_on_threads_cpu_is_unknown_and_a_stall_late_and_unsure(pid, monkeypatch):
