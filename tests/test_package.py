@@ -50,6 +50,8 @@ def test_the_api_watches_and_checks_a_process(tmp_path):
 def test_the_api_raises_value_error_for_a_bad_target():
     with pytest.raises(ValueError, match="cannot watch itself"):
         poll_pipeline.check(pid=os.getpid())
+    with pytest.raises(ValueError, match="as a number"):
+        poll_pipeline.check(pid="12")
 
 
 def test_help_loads_nothing_heavy():

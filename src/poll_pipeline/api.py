@@ -63,11 +63,14 @@ def _target(
     context: str | None,
     kubeconfig: str | PathLike[str] | None,
 ) -> Target:
+    pids = (pid,) if isinstance(pid, int) else tuple(pid)
+    if any(isinstance(one, str) for one in pids):
+        raise UsageError("give pid as a number, and not as text")
     return Target(
         names=pods,
         selector=selector,
         namespace=namespace,
         context=context,
         kubeconfig=Path(kubeconfig) if kubeconfig else None,
-        pids=(pid,) if isinstance(pid, int) else tuple(pid),
+        pids=pids,
     )

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from poll_pipeline.durations import describe_duration
+from poll_pipeline.probes.file_stat import FileInfo
 from poll_pipeline.sample import Detail, Presence, Readings, Role, Unreadable, Wait
-from poll_pipeline.sources.errand import attempt
+from poll_pipeline.settings import Settings
+from poll_pipeline.sources.errand import Errand, attempt
 from poll_pipeline.sources.habits import Habits, observe_habits
+from poll_pipeline.sources.machine import Machine
 from poll_pipeline.units import count
 from poll_pipeline.verdict import Signal, SignalState
 from poll_pipeline.watcher import Judgement
@@ -52,6 +55,7 @@ def _findings(judgement: Judgement, readings: Readings) -> dict[str, str]:
     evidence, detail = judgement.verdict.evidence, readings.detail or Detail()
     logs, outputs = evidence.logs.age_seconds, evidence.outputs.age_seconds
     processes = sum(process.role is not Role.IGNORED for process in readings.processes)
+    no_outputs = "no file yet" if judgement.settings.output_globs else "none watched"
     if not readings.network.shared:
         network = "by the counters of its own interfaces"
     elif isinstance(readings.network.sockets, Unreadable):
@@ -60,9 +64,7 @@ def _findings(judgement: Judgement, readings: Readings) -> dict[str, str]:
         network = "by the counters of its own sockets"
     return {
         Signal.LOGS: "no line yet" if logs is None else f"the last new line is {describe_duration(logs)} old",
-        Signal.OUTPUTS: "none watched"
-        if outputs is None
-        else f"the newest is {describe_duration(outputs)} old",
+        Signal.OUTPUTS: no_outputs if outputs is None else f"the newest is {describe_duration(outputs)} old",
         Signal.GPU: count(len(evidence.gpu.utilization), "GPU"),
         Signal.CPU: f"{processes} of {len(readings.processes)} processes count",
         Signal.NETWORK: network,
@@ -105,7 +107,10 @@ def _hints(judgement: Judgement, readings: Readings) -> Iterator[Note]:
                 "it writes, but nothing reaches the log: the runtime holds a \\r progress bar back until 16 KiB",
                 "print a line now and then, or send the bar to a file and add --log",
             )
-    if evidence.logs.age_seconds is None and evidence.logs.state is not SignalState.UNKNOWN:
+    readable = evidence.logs.state not in (SignalState.UNKNOWN, SignalState.OFF)
+    if collector and readable and _log_globs_match_nothing(collector.machine, settings):
+        yield Note("logs", "hint", "no file matches log_globs yet", "check --log")
+    elif readable and evidence.logs.age_seconds is None:
         yield Note(
             "logs",
             "hint",
@@ -127,6 +132,14 @@ def _hints(judgement: Judgement, readings: Readings) -> Iterator[Note]:
             "system calls cannot be read, so a parked thread is told by its context switches",
             "none is needed; SYS_PTRACE would allow it",
         )
+
+
+def _log_globs_match_nothing(machine: Machine, settings: Settings) -> bool:
+    if not settings.log_globs:
+        return False
+    search: Errand[list[FileInfo]] = Errand("the log files", "")
+    search.start(lambda: machine.files("logs").find(settings.log_globs, (), "doctor"))
+    return search.collect(settings.probe_timeout, settings.probe_timeout) == []
 
 
 def _output_is_held_back(judgement: Judgement) -> bool:

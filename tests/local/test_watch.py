@@ -176,3 +176,15 @@ def test_a_log_whose_name_is_not_utf_8_is_read(start, tmp_path):
         return verdict["evidence"]["logs"]["age_seconds"] is not None
 
     assert wait_for(log_age, "the log to be read")
+
+
+@pytest.mark.parametrize(("name", "hinted"), [("job.log", False), ("absent.log", True)])
+def test_doctor_tells_of_a_glob_that_matches_nothing(hung, tmp_path, name, hinted):
+    globs = "--log", tmp_path / name, "--output-glob", tmp_path / name
+    output = run("doctor", "--json", f"--pid={hung}", *globs).stdout
+    assert ("no file matches log_globs" in output, "no file matches yet" in output) == (hinted, hinted)
+    assert "none watched" not in output
+
+
+def test_keep_watching_warns_that_it_cannot_follow_a_pid():
+    assert "--keep-watching cannot follow" in run("watch", "--pid=4194305", "--keep-watching").stderr

@@ -3,12 +3,14 @@ from typing import Annotated
 
 import typer
 
-from poll_pipeline.cli.options import AsJson, Config, StallAfter
+from poll_pipeline.cli.options import AsJson, Config
 
 
 def replay(
     recording: Annotated[Path, typer.Argument(metavar="FILE", help="Made by watch --record.")],
-    stall_after: StallAfter = None,
+    stall_after: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="The window. [default: as recorded]")
+    ] = None,
     config: Config = None,
     as_json: AsJson = False,
 ) -> None:

@@ -1,3 +1,4 @@
+import logging
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -5,6 +6,8 @@ from typing import Annotated
 import typer
 
 from poll_pipeline.cli.options import AsJson, SettingOptions, TargetOptions, grouped
+
+_log = logging.getLogger(__name__)
 
 
 @grouped
@@ -28,6 +31,8 @@ def watch(
     from poll_pipeline.watcher import Watcher
 
     settings = how.settings()
+    if keep_watching and where.pid:
+        _log.warning("--keep-watching cannot follow a --pid to a relaunch; use --pid-file or --match")
     targets = open_targets(where.target(), settings, endless=keep_watching)
     first_stall: Status | None = None
     with ExitStack() as stack:
