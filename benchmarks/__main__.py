@@ -37,6 +37,7 @@ MEASURES = {
     "scale": Measure(300, APART),
     "accuracy": Measure(400),
     "pods": Measure(500, needs_cluster=True),
+    "churn": Measure(1200, needs_cluster=True),
     "controller": Measure(400, needs_cluster=True),
 }
 

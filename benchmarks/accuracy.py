@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import page
-from benchmarks.detectors import DETECTORS, PollPipeline
+from benchmarks.detectors import DETECTORS, PollPipeline, alarm_of
 from poll_pipeline.recording import read_recording
 from tests.real.catalog import BATCHES, CASES, Case
-from tests.real.rig import ATTACH_POINTS, WINDOW, run_batch, time_of, why_not_runnable
+from tests.real.rig import ATTACH_POINTS, UNRECORDED, WINDOW, run_batch, time_of, why_not_runnable
 
 # The cases that the target was set for. Whatever else the catalog holds is scored apart.
 CORE = set(Path(__file__).with_name("core_cases.txt").read_text().split())
@@ -45,12 +45,18 @@ def samples_by_pid(recording):
     return found
 
 
-def score(detector, case, seen):
+def alarms(detector, seen, point):
+    """Each time of the workload's life, with the alarm that stood then."""
+    if point == UNRECORDED:
+        return [(time_of(v), alarm_of(v["status"], v["reason"], v["confidence"])) for v in seen.verdicts]
     # The detector sees every sample, but is scored only from the moment that the workload began.
     said = [
         (s.time, detector.observe(s, settings)) for s, settings in samples_by_pid(seen.recording)[seen.pid]
     ]
-    said = [(time, alarm) for time, alarm in said if time >= time_of(seen.verdicts[0])]
+    return [(time, alarm) for time, alarm in said if time >= time_of(seen.verdicts[0])]
+
+
+def score(case, seen, said):
     if not case.hung:
         confidences = {alarm.confidence for _, alarm in said if alarm}
         return Score(case, False, False, next((c for c in ("high", "low") if c in confidences), None), None)
@@ -66,7 +72,7 @@ def row(detector, attach_point, scores):
     hangs = sum(one.case.hung for one in scores)
     caught = sum(one.caught for one in scores)
     # A watcher that came late is slow for that reason, whatever its rule.
-    delays = [one.delay for one in scores if one.delay is not None and attach_point == "start"]
+    delays = [one.delay for one in scores if one.delay is not None and attach_point != "steady"]
     return (
         detector.name,
         attach_point,
@@ -82,13 +88,14 @@ def row(detector, attach_point, scores):
 
 def report(observations):
     core, added = defaultdict(list), defaultdict(list)
-    for detector, point in itertools.product(DETECTORS, ATTACH_POINTS):
+    for detector, point in (*itertools.product(DETECTORS, ATTACH_POINTS), (PollPipeline, UNRECORDED)):
         for case in (case for case in CASES if (case, point) in observations):
             scores = core if name_of(case) in CORE else added
-            scores[detector, point].append(score(detector(), case, observations[case, point]))
+            seen = observations[case, point]
+            scores[detector, point].append(score(case, seen, alarms(detector(), seen, point)))
 
     def ours(condition):
-        scores = (one for point in ATTACH_POINTS for one in core[PollPipeline, point])
+        scores = (one for point in (*ATTACH_POINTS, UNRECORDED) for one in core[PollPipeline, point])
         return sorted({name_of(one.case) for one in scores if condition(one)})
 
     missed = ours(lambda one: one.case.hung and not one.caught)
@@ -130,7 +137,8 @@ def measure(batches=BATCHES):
         observations = {}
         for name in batches:
             (directory := Path(scratch, name)).mkdir()
-            observations |= run_batch([c for c in BATCHES[name] if not why_not_runnable(c)], directory)
+            cases = [case for case in BATCHES[name] if not why_not_runnable(case)]
+            observations |= run_batch(cases, directory, from_start=("start", UNRECORDED))
         return report(observations)
 
 

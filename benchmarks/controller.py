@@ -114,7 +114,7 @@ def measure(count=10_000):
             delays = [delay(number) for number in range(0, count, count // CHANGES + 1)]
             assert len(json.loads(controller.get("/verdicts"))) == count
             assert controller.get("/metrics")
-            peak = controller.peak_memory()
+            peak = controller.memory()
     return page.against_targets(
         ("a new verdict is served after, median", page.milliseconds(statistics.median(delays))),
         (f"the slowest of {len(delays)}", page.milliseconds(max(delays)), "1,000 ms", max(delays) <= 1),

@@ -80,8 +80,11 @@ class PollPipeline:
 
     def observe(self, sample, settings):
         self._history, verdict = judge(self._history, sample, settings)
-        alarmed = verdict.status in (*STALLS, Status.DEAD)
-        return Alarm(verdict.status, verdict.reason, verdict.confidence) if alarmed else None
+        return alarm_of(verdict.status, verdict.reason, verdict.confidence)
+
+
+def alarm_of(status, reason, confidence):
+    return Alarm(status, reason, confidence) if status in (*STALLS, Status.DEAD) else None
 
 
 DETECTORS = (LogAge, LogAgeAndCpu, CloseWait, PollPipeline)

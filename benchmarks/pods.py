@@ -27,9 +27,12 @@ STEADY_TICKS = 3
 QUIET_SECONDS = 12
 
 
+def trainer(namespace, number):
+    return namespace.pod(f"trainer-{number}", TRAINER, image=BUSYBOX, labels={"bench": "true"})
+
+
 def start_pods(namespace, count):
-    options = {"image": BUSYBOX, "labels": {"bench": "true"}}
-    namespace.apply(*(namespace.pod(f"trainer-{number}", TRAINER, **options) for number in range(count)))
+    namespace.apply(*(trainer(namespace, number) for number in range(count)))
 
     def all_running():
         time.sleep(2)
@@ -70,7 +73,7 @@ def require_healthy(agent, count):
 
 
 def memory_row(mode, agent):
-    peak = agent.peak_memory()
+    peak = agent.memory()
     return f"peak memory of `serve`, {mode}", page.mebibytes(peak), "80 MiB", peak <= MOST_MEMORY
 
 
@@ -98,8 +101,8 @@ def exec_mode(namespace, uids):
         ]
 
 
-def on_node(mode, kubeconfig, *arguments):
-    words = "poll-pipeline", "serve", f"--mode={mode}", f"--kubeconfig={kubeconfig}", "--interval=2s"
+def on_node(mode, kubeconfig, *arguments, interval="2s"):
+    words = "poll-pipeline", "serve", f"--mode={mode}", f"--kubeconfig={kubeconfig}", f"--interval={interval}"
     return lifecycle.on_node(*words, *arguments)
 
 

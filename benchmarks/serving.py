@@ -62,12 +62,12 @@ class Server:
         exposition = self.get("/metrics")
         return [sum(sample.value for sample in series(exposition, name)) for name in names]
 
-    def peak_memory(self):
-        """With that of its helper processes."""
+    def memory(self, field="VmHWM"):
+        """By default the peak. It includes that of its helper processes."""
         total = 0
         for process in self._tree():
             with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
-                total += 0 if process.name() == "nsenter" else memory(process.pid)
+                total += 0 if process.name() == "nsenter" else memory(process.pid, field)
         return total
 
     def __enter__(self):

@@ -32,9 +32,9 @@ def files():
 class LoggingJob:
     def __init__(self, files, file, *, to_container):
         self.story, self.wall = Story(), EPOCH
-        self._file, self._to_container, self._records = file, to_container, []
+        self._file, self._to_container, self._unfetched = file, to_container, ""
         self._settings = Settings(log_globs=[] if to_container else [file.name])
-        stream = (lambda **_: "".join(self._records[-2:]).encode()) if to_container else None
+        stream = self._fetch if to_container else None
         machine = Machine(proc=None, files=lambda _: files, gpus=None, container_log=stream)
         self._signals = FileSignals(machine, Cursor())
 
@@ -48,9 +48,13 @@ class LoggingJob:
         self._signals.start(Listing(self.story.clock, self.wall, {}), self._settings)
         return said(self.story.look(self._signals.collect_logs(60, 60)))
 
+    def _fetch(self, **_):
+        unfetched, self._unfetched = self._unfetched, ""
+        return unfetched.encode()
+
     def _log(self, stamp):
-        line = f"step {len(self._records)}\n"
-        self._records.append(f"{datetime.fromtimestamp(stamp, UTC):%FT%TZ} {line}")
+        line = f"step {len(self.story.verdicts)}\n"
+        self._unfetched += f"{datetime.fromtimestamp(stamp, UTC):%FT%TZ} {line}"
         self._file.write(line.encode())
         os.utime(self._file.name, (stamp, stamp))
 

@@ -14,6 +14,8 @@ from tests.support.stream import VerdictStream
 WINDOW = 6.0
 INTERVAL = 0.5
 ATTACH_POINTS = ("start", "steady")
+# Without a recording, a working job's threads and sockets are not read on every tick.
+UNRECORDED = "start, live and not recording"
 POLL_PIPELINE = Path(sysconfig.get_path("scripts")) / "poll-pipeline"
 
 
@@ -99,7 +101,8 @@ class Watcher(VerdictStream):
         self.recording = batch.directory / f"{attach_point}.recording"
         targets = [f"--pid={pid}" for pid in batch.pids.values()]
         timing = [f"--interval={INTERVAL:g}s", f"--stall-after={WINDOW:g}s"]
-        super().__init__([POLL_PIPELINE, "watch", *targets, "--json", *timing, "--record", self.recording])
+        recording = [] if attach_point == UNRECORDED else ["--record", self.recording]
+        super().__init__([POLL_PIPELINE, "watch", *targets, "--json", *timing, *recording])
 
     def verdicts_of(self, case):
         return [verdict for verdict in self.verdicts if verdict["workload"]["pid"] == self.batch.pids[case]]
@@ -130,19 +133,23 @@ class Watcher(VerdictStream):
         self.wait_for_each_case(seen_enough, "the whole course")
 
 
-def run_batch(cases, directory):
+def run_batch(cases, directory, from_start=("start",)):
     """Run `cases` to the end, and return an Observation for each (case, attach point)."""
     with Sessions() as sessions, contextlib.ExitStack() as watching:
-        batch = Batch(cases, directory, sessions)
-        early = watching.enter_context(Watcher(batch, "start"))
-        early.wait_until_attached()
+        batch, watchers = Batch(cases, directory, sessions), {}
+
+        def attach(point):
+            watchers[point] = watching.enter_context(Watcher(batch, point))
+            watchers[point].wait_until_attached()
+
+        for point in from_start:
+            attach(point)
         began_at = batch.begin()
         batch.wait_until_steady()
-        late = watching.enter_context(Watcher(batch, "steady"))
-        late.wait_until_attached()
+        attach("steady")
         batch.end_passing_phases()
-        late.wait_until_judged()
-        early.wait_until_judged()
+        for watcher in watchers.values():
+            watcher.wait_until_judged()
     progress, quiet = batch.moments("progress"), batch.moments("quiet")
     return {
         (case, attach_point): Observation(
@@ -152,7 +159,7 @@ def run_batch(cases, directory):
             progress[case],
             quiet[case],
         )
-        for attach_point, watcher in zip(ATTACH_POINTS, (early, late), strict=True)
+        for attach_point, watcher in watchers.items()
         for case in cases
     }
 
