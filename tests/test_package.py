@@ -96,3 +96,14 @@ def test_the_demo_works_from_a_wheel_outside_the_checkout(tmp_path):
         "running",
         "transfer-wedged",
     ]
+
+
+def test_a_second_sigterm_does_not_break_into_the_clean_up():
+    program = """
+import atexit, signal, poll_pipeline.cli as cli
+atexit.register(lambda: (signal.raise_signal(signal.SIGTERM), print("cleaned up")))
+cli.app.command("end")(lambda: signal.raise_signal(signal.SIGTERM))
+cli.main()
+"""
+    result = subprocess.run([sys.executable, "-c", program, "end"], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (143, "cleaned up\n", "")

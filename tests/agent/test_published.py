@@ -83,3 +83,11 @@ def test_a_stall_is_resumed_only_with_no_progress_and_the_same_cause():
     assert resume_stall(WEDGE, replace(fresh, suspect="sleeping"), History(cold=True)) is None
     restarted = replace(fresh, workload=replace(fresh.workload, container_id="containerd://2"))
     assert resume_stall(WEDGE, restarted, History(cold=True)) is None
+
+
+def test_a_new_reason_for_not_starting_is_published():
+    creating, failing = (
+        verdict("unknown", "not-started", summary=f"It has not started: {why}.")
+        for why in ("ContainerCreating", "ErrImagePull")
+    )
+    assert gist(creating) != gist(failing)

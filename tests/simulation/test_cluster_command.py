@@ -68,3 +68,8 @@ def test_a_bad_scenario_is_named_with_its_fault(invoke, text, complaint):
 def test_an_unknown_scenario_lists_the_built_in_ones(invoke):
     with pytest.raises(UsageError, match="herd, storm, cascade, oscillation"):
         invoke("heard")
+
+
+def test_the_charts_values_are_not_mistaken_for_a_policy(invoke):
+    with pytest.raises(UsageError, match="only what stands under 'recovery:'"):
+        invoke("storm", "--policy", "values", values="recovery: {enabled: true}")

@@ -39,6 +39,8 @@ def gist(verdict: Verdict) -> tuple[object, ...]:
         "working" if verdict.reason in _HEALTHY_WORK else verdict.reason,
         verdict.confidence,
         verdict.suspect,
+        # The kubelet's reason is in the summary, and may be all there is to know for hours.
+        verdict.summary if verdict.reason == "not-started" else None,
         # Whoever confirms a verdict matches this.
         verdict.workload.container_id,
         frozenset(advisory.name for advisory in verdict.advisories),

@@ -57,6 +57,12 @@ class _Warnings(logging.Handler):
         print(f"poll-pipeline: warning: {printable(record.getMessage())}", file=sys.stderr)
 
 
+def _end_on_signal(number: int, _: object) -> NoReturn:
+    # timeout(1) signals its child and then its group, and the second must not break into the clean-up.
+    signal.signal(number, lambda *_: None)
+    sys.exit(128 + number)
+
+
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Users' text may hold characters that the locale lacks.
@@ -64,7 +70,7 @@ def main() -> NoReturn:
     logging.getLogger("poll_pipeline").addHandler(_Warnings(logging.WARNING))
     # The kubernetes client logs to the root logger what it goes on to raise.
     logging.getLogger().addHandler(logging.NullHandler())
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _end_on_signal)
     try:
         command = typer.main.get_command(app)
         with command.make_context("poll-pipeline", sys.argv[1:]) as context:

@@ -83,7 +83,10 @@ def _hold(ledger: Ledger, plan: Plan) -> Decision | None:
             plan.owner, Reason.REPLACEMENTS_PENDING, f"The replacement of {owner} has yet to start."
         )
     if storm.holds(ledger.policy.storm, ledger.now, ledger.last_eviction, others):
-        return Decision(plan.owner, Reason.STAGGERED, "Evictions take turns, so that checkpoints do.")
+        apart = describe_duration(ledger.policy.storm.stagger)
+        return Decision(
+            plan.owner, Reason.STAGGERED, f"Evictions are {apart} apart, so checkpoints take turns."
+        )
     return None
 
 

@@ -1,6 +1,6 @@
 """The settings of the recovery policy."""
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from poll_pipeline.durations import Duration
 
@@ -94,3 +94,10 @@ class Policy(_Section):
     storm: Storm = Storm()
     cascade: Cascade = Cascade()
     oscillation: Oscillation = Oscillation()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_the_charts_values(cls, given: object) -> object:
+        if isinstance(given, dict) and "recovery" in given:
+            raise ValueError("give only what stands under 'recovery:' in the chart's values")
+        return given
