@@ -32,9 +32,9 @@ class Measure(NamedTuple):
 MEASURES = {
     "startup": Measure(240),
     "tick": Measure(120, APART),
-    # It measures only memory, so it runs beside the two that follow it.
+    "scale": Measure(500, APART),
+    # It measures only memory, so it runs beside the next one, which times no tick.
     "soak": Measure(600, IN_SPARE_TIME),
-    "scale": Measure(300, APART),
     "accuracy": Measure(400),
     "pods": Measure(500, needs_cluster=True),
     "churn": Measure(1200, needs_cluster=True),

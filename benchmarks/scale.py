@@ -18,7 +18,7 @@ from poll_pipeline.sources.local_proc import LocalProc
 from poll_pipeline.watcher import Watcher
 
 INTERVAL = Settings().interval
-TICKS = 3
+TICKS = 8
 THREADS = 40_000
 # Timing is noisy, and ten times the data no longer fits the processor's caches.
 ALLOWANCE = 1.25
@@ -60,7 +60,8 @@ def _watch(pid, settings, log=None, bytes_a_tick=0):
     assert verdicts[-1].status != "unknown" or verdicts[-1].reason == "no-history", verdicts[-1]
     assert len(verdicts) == len(durations), "a tick gave no verdict"
     blind = "; ".join(f"`{one.signal}`: {one.why}" for one in verdicts[-1].evidence.blind)
-    return Cost(statistics.median(durations[1:]), max(durations), memory() - before, blind)
+    # Not the median: at the smaller size, that would leave out the ticks that collect garbage.
+    return Cost(statistics.mean(durations[1:]), max(durations), memory() - before, blind)
 
 
 def _append(log, size, tick):

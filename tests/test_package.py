@@ -59,6 +59,18 @@ def test_help_loads_nothing_heavy():
     assert not {"pydantic", "kubernetes", "rich", "psutil", "structlog"} & set(loaded)
 
 
+def test_an_agent_logs_as_json_without_loading_what_only_a_terminal_needs():
+    program = """
+import logging, sys, poll_pipeline.cli, poll_pipeline.agent.logs as logs
+sys.stderr = sys.stdout
+logs.log_as_json()
+import poll_pipeline.agent.serving
+logging.getLogger("poll_pipeline").info("loaded", extra={"modules": list(sys.modules)})
+import rich
+"""
+    assert not {"rich", "pygments"} & set(json.loads(python("-c", program))["modules"])
+
+
 def test_the_pod_commands_import_without_what_only_linux_has():
     program = """
 import os, select, socket, sys

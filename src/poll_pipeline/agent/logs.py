@@ -1,11 +1,29 @@
 """A daemon's own log: JSON lines on standard error."""
 
 import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
-import structlog
+
+@contextmanager
+def _hidden(module: str) -> Iterator[None]:
+    """Unless it is loaded already, an import of the module fails for the while."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(module, None)
+    try:
+        yield
+    finally:
+        if modules[module] is None:
+            del modules[module]
 
 
 def log_as_json() -> None:
+    # structlog would load rich for a console renderer that is not used, at a tenth of an agent's memory.
+    with _hidden("rich"):
+        import structlog
+
     handler = logging.StreamHandler()
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
