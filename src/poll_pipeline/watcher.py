@@ -144,11 +144,18 @@ class Watcher:
                 yield self._judge(watched, watched.source.failed_sample(problem))
 
     def _start_probes(self, *, thorough: bool) -> None:
-        idle = [watched for watched in self._watched if watched.probe is None]
-        head_start = min(_HEAD_START, _HEAD_STARTS_SHARE * self._settings.interval / max(len(idle), 1))
-        probes = start_in_turn([self._sampling(watched, thorough=thorough) for watched in idle], head_start)
-        for watched, probe in zip(idle, probes, strict=True):
-            watched.probe, watched.probe_started = probe, time.monotonic()
+        idle: dict[Future[Sample | None], _Watched] = {
+            Future(): watched for watched in self._watched if watched.probe is None
+        }
+        calls = {probe: self._sampling(watched, thorough=thorough) for probe, watched in idle.items()}
+        share = _HEAD_STARTS_SHARE * self._settings.interval / max(len(idle), 1)
+        try:
+            start_in_turn(calls, min(_HEAD_START, share))
+        finally:
+            # An agent outlives a tick that fails, and must not start a second probe beside one of these.
+            for probe, watched in idle.items():
+                if not probe.cancelled():
+                    watched.probe, watched.probe_started = probe, time.monotonic()
 
     def _sampling(self, watched: _Watched, *, thorough: bool) -> Callable[[], Sample | None]:
         settings = watched.source.settings

@@ -2,7 +2,10 @@
 
 import threading
 
+import pytest
+
 from poll_pipeline.settings import Settings
+from poll_pipeline.sources import turns
 from poll_pipeline.sources.local import LocalTargets
 from poll_pipeline.watcher import Watcher
 from tests.support.waiting import wait_for
@@ -36,3 +39,29 @@ def test_a_hung_sample_is_unknown_and_is_not_started_again(start, mocker):
         until(stuck, lambda verdict: verdict.reason != "probe-failed")
     assert (failed.status, failed.reason) == ("unknown", "probe-failed")
     assert "a probe has not returned" in failed.summary
+
+
+def test_a_tick_that_runs_out_of_threads_neither_loses_nor_doubles_a_probe(start, mocker):
+    stuck, other = sorted((start("threading.Event().wait()") for _ in range(2)), key=str)
+    targets, entered, release = LocalTargets([stuck, other], SETTINGS), threading.Event(), threading.Event()
+    probe = mocker.patch.object(
+        targets._waiting[0], "sample", side_effect=lambda *_: entered.set() or release.wait()
+    )
+    add_worker = turns._Turns.add_worker
+
+    def add_only_one(self):
+        if entered.is_set():
+            raise RuntimeError("can't start new thread")
+        add_worker(self)
+        entered.wait()
+
+    mocker.patch.object(turns._Turns, "add_worker", add_only_one)
+    with Watcher(targets, SETTINGS) as watcher:
+        try:
+            with pytest.raises(RuntimeError, match="new thread"):
+                list(watcher.tick())
+            mocker.patch.object(turns._Turns, "add_worker", add_worker)
+            wait_for(lambda: other in {judged.verdict.workload.pid for judged in watcher.tick()}, "a verdict")
+            assert probe.call_count == 1
+        finally:
+            release.set()

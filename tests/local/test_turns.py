@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import Future
 
 import pytest
 
@@ -8,6 +9,12 @@ from poll_pipeline.sources.turns import start_in_turn
 NEVER = 3600
 
 
+def started(calls, head_start):
+    futures = {Future(): call for call in calls}
+    start_in_turn(futures, head_start)
+    return list(futures)
+
+
 def test_quick_calls_run_in_order_on_one_thread():
     order = []
 
@@ -15,7 +22,7 @@ def test_quick_calls_run_in_order_on_one_thread():
         order.append(number)
         return threading.current_thread()
 
-    futures = start_in_turn([lambda number=number: call(number) for number in range(50)], NEVER)
+    futures = started([lambda number=number: call(number) for number in range(50)], NEVER)
     assert len({future.result(30) for future in futures}) == 1
     assert order == list(range(50))
 
@@ -24,7 +31,7 @@ def test_quick_calls_run_in_order_on_one_thread():
 def test_calls_that_hang_hold_up_no_other(head_start):
     release = threading.Event()
     try:
-        *hung, last = start_in_turn([release.wait] * 5 + [lambda: "done"], head_start)
+        *hung, last = started([release.wait] * 5 + [lambda: "done"], head_start)
         assert last.result(30) == "done"
         assert not any(future.done() for future in hung)
     finally:
@@ -33,10 +40,10 @@ def test_calls_that_hang_hold_up_no_other(head_start):
 
 
 def test_a_call_that_fails_costs_only_itself():
-    failed, fine = start_in_turn([lambda: 1 / 0, lambda: "done"], NEVER)
+    failed, fine = started([lambda: 1 / 0, lambda: "done"], NEVER)
     assert isinstance(failed.exception(30), ZeroDivisionError)
     assert fine.result(30) == "done"
 
 
 def test_no_calls_need_no_wait():
-    assert start_in_turn([], NEVER) == []
+    assert started([], NEVER) == []

@@ -7,8 +7,9 @@ their cost. And to start a thread costs half as much as to probe a small workloa
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 from poll_pipeline.sources.errand import settle
@@ -16,21 +17,26 @@ from poll_pipeline.sources.errand import settle
 T = TypeVar("T")
 
 
-def start_in_turn(calls: Sequence[Callable[[], T]], head_start: float) -> list[Future[T]]:
-    """Return once all have started. None waits for the one before it for longer than `head_start` seconds."""
+def start_in_turn(calls: Mapping[Future[T], Callable[[], T]], head_start: float) -> None:
+    """Return once all have started. None waits for the one before it for longer than `head_start` seconds.
+
+    Each call settles its future. If no more threads can be had, the futures of those left are cancelled.
+    """
     turns = _Turns(calls)
-    while turns.waiting:
-        turns.add_worker()
-        while (left := turns.last_start + head_start - time.monotonic()) > 0:
-            if turns.drained.wait(left):
-                break
-    return turns.futures
+    try:
+        while turns.waiting:
+            turns.add_worker()
+            while (left := turns.last_start + head_start - time.monotonic()) > 0:
+                if turns.drained.wait(left):
+                    break
+    finally:
+        for future, _ in turns.take():
+            future.cancel()
 
 
 class _Turns(Generic[T]):
-    def __init__(self, calls: Sequence[Callable[[], T]]) -> None:
-        self.futures: list[Future[T]] = [Future() for _ in calls]
-        self.waiting = deque(zip(self.futures, calls, strict=True))
+    def __init__(self, calls: Mapping[Future[T], Callable[[], T]]) -> None:
+        self.waiting = deque(calls.items())
         self.last_start = 0.0
         # A worker has found nothing left to start.
         self.drained = threading.Event()
@@ -39,12 +45,14 @@ class _Turns(Generic[T]):
         self.last_start = time.monotonic()
         threading.Thread(target=self._work, daemon=True).start()
 
+    def take(self) -> Iterator[tuple[Future[T], Callable[[], T]]]:
+        """Any number of threads may take at once."""
+        with suppress(IndexError):
+            while True:
+                yield self.waiting.popleft()
+
     def _work(self) -> None:
-        while True:
-            try:
-                future, call = self.waiting.popleft()
-            except IndexError:
-                self.drained.set()
-                return
+        for future, call in self.take():
             self.last_start = time.monotonic()
             settle(future, call)
+        self.drained.set()
