@@ -3,9 +3,8 @@
 import time
 
 from benchmarks import page
-from benchmarks.pods import MOST_MEMORY, SELECTOR, on_node, start_pods, trainer
+from benchmarks.pods import SELECTOR, memory_row, on_node, start_pods, trainer
 from benchmarks.serving import Server, bench_namespace
-from benchmarks.soak import FLAT
 from poll_pipeline.kube.client import Kube, resource_path
 from tests.cluster.client import Cluster
 from tests.support.waiting import wait_for
@@ -33,20 +32,10 @@ def measure():
                     due = (number + 1) * VERDICTS_TO_A_REPLACEMENT
                     wait_for(lambda due=due: verdicts() >= due, "the agent's verdicts")
                 wait_for(lambda: agent.metrics("workloads") == [PODS], "the old pods to go", 120)
-                return verdicts(), agent.memory("VmRSS")
+                return f"{verdicts():,} verdicts and {first + 2 * PODS} pods", agent.memory("VmRSS")
 
-            (early_verdicts, early), (late_verdicts, late) = replace_all(0), replace_all(PODS)
-            peak = agent.memory()
-    return page.against_targets(
-        (f"memory after {early_verdicts:,} verdicts and {2 * PODS} pods", page.mebibytes(early)),
-        (
-            f"after {late_verdicts:,} verdicts and {3 * PODS} pods",
-            page.mebibytes(late),
-            f"flat: within {page.mebibytes(FLAT)}",
-            late - early <= FLAT,
-        ),
-        ("its peak", page.mebibytes(peak), "80 MiB", peak <= MOST_MEMORY),
-    )
+            flatness = page.flat_memory(replace_all(0), replace_all(PODS))
+            return page.against_targets(*flatness, memory_row("its peak", agent))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import psutil
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 MIB = 1 << 20
+FLAT = MIB
 
 
 def table(headings, rows):
@@ -21,6 +22,15 @@ def against_targets(*rows):
     """Each row is (measure, figure, target, whether it is met). A peer's row has only the first two."""
     cells = [(*row[:3], met(row[3])) if len(row) > 2 else (*row, "", "") for row in rows]
     return table(("measure", "figure", "target", "met"), cells)
+
+
+def flat_memory(early, late):
+    """Two rows for `against_targets`. Each argument says what had been done by then, and gives the bytes."""
+    (early_work, before), (late_work, after) = early, late
+    return (
+        (f"memory after {early_work}", mebibytes(before)),
+        (f"after {late_work}", mebibytes(after), f"flat: within {mebibytes(FLAT)}", after - before <= FLAT),
+    )
 
 
 def met(holds):

@@ -72,9 +72,9 @@ def require_healthy(agent, count):
     assert (len(verdicts), unwell) == (count, []), (len(verdicts), unwell[:1])
 
 
-def memory_row(mode, agent):
+def memory_row(subject, agent):
     peak = agent.memory()
-    return f"peak memory of `serve`, {mode}", page.mebibytes(peak), "80 MiB", peak <= MOST_MEMORY
+    return subject, page.mebibytes(peak), "80 MiB", peak <= MOST_MEMORY
 
 
 def exec_mode(namespace, uids):
@@ -95,7 +95,7 @@ def exec_mode(namespace, uids):
         late = sum(lag > 0 or given - earlier < len(uids) for (_, earlier), (lag, given) in spans)
         require_healthy(agent, len(uids))
         return [
-            memory_row(f"`exec`, {len(uids)} pods", agent),
+            memory_row(f"peak memory of `serve`, `exec`, {len(uids)} pods", agent),
             ("late ticks in `exec` mode", f"{late} of {len(ticks)}", "none", not late),
             ("CPU inside a watched pod", f"{share:.3%} of a core", "0.1%", share < 0.001),
         ]
@@ -120,7 +120,7 @@ def node_mode(namespace, count):
             time.sleep(QUIET_SECONDS)
             requests = log.requests[already:]
             require_healthy(agent, count)
-            memory = memory_row(f"`node`, {count} pods", agent)
+            memory = memory_row(f"peak memory of `serve`, `node`, {count} pods", agent)
     renewals = sum("/leases/" in request for request in requests)
     others = sum("/leases/" not in request and "watch=" not in request for request in requests)
     figure = f"{renewals} Lease renewals, {len(requests) - renewals - others} new watches, {others} others"
@@ -135,7 +135,7 @@ def sidecar_mode(namespace):
         for _ in range(2):
             next(ends)
         require_healthy(agent, 1)
-        return [memory_row("`sidecar`, its one pod", agent)]
+        return [memory_row("peak memory of `serve`, `sidecar`, its one pod", agent)]
 
 
 def probe_against_kubectl(namespace):

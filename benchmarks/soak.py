@@ -23,7 +23,6 @@ from tests.agent.made_up import pod
 # An ended pod is retained by the wall clock, and these ticks follow each other at once.
 SETTINGS = Settings(stall_after=150, retain=1)
 WORKING_TICKS, LIFE_TICKS = 10, 25
-FLAT = page.MIB
 
 
 class MadeUpPod(PodSource):
@@ -88,16 +87,9 @@ def measure(ticks=100_000):
         receivers.close(5)
     assert "poll_pipeline_probe_errors_total 0.0" in metrics, metrics
     assert "poll_pipeline_deaths_total{" in metrics, metrics
-    early, late = sizes[9], sizes[-1]
-    return page.against_targets(
-        (f"memory after {ticks // 10:,} ticks", page.mebibytes(early)),
-        (
-            f"after {ticks:,} ticks and {targets.pods:,} pods",
-            page.mebibytes(late),
-            f"flat: within {page.mebibytes(FLAT)}",
-            late - early <= FLAT,
-        ),
-    )
+    early = f"{ticks // 10:,} ticks", sizes[9]
+    late = f"{ticks:,} ticks and {targets.pods:,} pods", sizes[-1]
+    return page.against_targets(*page.flat_memory(early, late))
 
 
 if __name__ == "__main__":
