@@ -309,6 +309,35 @@ class Progress:
     last_step: datetime | None = None
 
 
+class FailureKind(StrEnum):
+    CODE = "code"
+    OUT_OF_MEMORY = "out-of-memory"
+    GPU_OUT_OF_MEMORY = "gpu-out-of-memory"
+    DISK_FULL = "disk-full"
+    HARDWARE = "hardware"
+    NETWORK = "network"
+    HANG = "hang"
+    PEER = "peer"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Failure:
+    """The first cause of a death or a restart. It never holds an error's message, which may hold secrets.
+
+    `time` is when the job failed, which for a hang is when its progress stopped. `error` is the error's type,
+    and `frame` is in the job's own code.
+    """
+
+    kind: FailureKind
+    summary: str
+    time: datetime
+    error: str | None = None
+    frame: Frame | None = None
+    rank: int | None = None
+    step: int | float | None = None
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Verdict:
     """One judgement of one workload, with the evidence for it."""
@@ -337,6 +366,9 @@ class Verdict:
     rule: str | None = None
     progress: Progress | None = None
     redacted: bool = False
+    failure: Failure | None = None
+    # The pod's labels that the administrator chose, such as a team or a queue.
+    labels: dict[str, str] = field(default_factory=dict)
 
     def to_json(self) -> str:
         """Return one line of JSON, as `--json` prints it."""
