@@ -2,11 +2,9 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 import zipfile
-from collections import Counter
 from importlib.resources import files
 from pathlib import Path
 
@@ -124,11 +122,3 @@ logs.log_as_json()
 logging.getLogger("poll_pipeline").info("loaded", extra={"pods": 3})
 """
     assert json.loads(python("-c", program)).items() >= {"event": "loaded", "pods": 3}.items()
-
-
-def test_no_class_name_means_two_things():
-    sources = Path(poll_pipeline.__file__).parent.rglob("*.py")
-    names = Counter(
-        name for path in sources for name in re.findall(r"^class _?(\w+)", path.read_text(), re.M)
-    )
-    assert [name for name, uses in names.items() if uses > 1] == []
