@@ -64,6 +64,10 @@ class Incident:
     recovery: tuple[RecoveryStep, ...] = ()
     # That pod's signals, up to about when it was found. None if its agent did not give them.
     series: Series | None = None
+    # The work that a restart threw away and that had to be done again. It is not part of `seconds` or `gpu_hours`.
+    # Both are 0 without a restart, or where the log shows no steps.
+    repeated_steps: int = 0
+    repeated_seconds: float = 0.0
 
     @property
     def is_open(self) -> bool:
