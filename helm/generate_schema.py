@@ -18,7 +18,7 @@ from pydantic.fields import FieldInfo
 
 from poll_pipeline.recovery.policy import Policy
 from poll_pipeline.settings import Settings
-from poll_pipeline.settings.fields import Globs, PathText, Url
+from poll_pipeline.settings.fields import LABEL_NAME, Globs, LabelName, PathText, Url
 from poll_pipeline.util.durations import Duration
 from poll_pipeline.util.patterns import LinePattern, Pattern
 
@@ -96,7 +96,7 @@ def _text_form(kind: Type) -> str | None:
         return rf'[\s,\["]*(({form})([\s,\]"]+|$))*\]?' if member.choices else None
     if kind.choices:
         return "|".join(kind.choices)
-    by_alias = ((Duration, _DURATION), (Url, _URL), (PathText, _PATH))
+    by_alias = ((Duration, _DURATION), (Url, _URL), (PathText, _PATH), (LabelName, LABEL_NAME))
     by_base = {float: _NUMBER, int: _INTEGER, bool: _SWITCH, AwareDatetime: _TIME}
     return next((form for alias, form in by_alias if kind.is_a(alias)), by_base.get(kind.base))
 

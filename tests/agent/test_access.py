@@ -120,6 +120,7 @@ def paths(value, at=""):
 
 
 IN_THE_METRICS = {
+    "labels.private",
     *("time", "status", "reason", "confidence", "since", "quiet_seconds", "window_seconds", "step"),
     *(f"progress.{name}" for name in ("total", "steps_per_second", "usual_steps_per_second")),
     *("progress.expected_finish", "progress.last_step"),

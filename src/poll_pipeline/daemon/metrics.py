@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from poll_pipeline.model.labels import metric_labels
 from poll_pipeline.publishing.outbox import Outbox
 from poll_pipeline.verdict import Verdict
 
@@ -39,4 +40,9 @@ def gauge(name: str, meaning: str, series: Iterable[Series]) -> Metric:
 
 def place_of(verdict: Verdict) -> dict[str, str | None]:
     where = verdict.workload
-    return {"namespace": where.namespace, "pod": where.pod, "container": where.container}
+    return {
+        "namespace": where.namespace,
+        "pod": where.pod,
+        "container": where.container,
+        **metric_labels(verdict.labels),
+    }

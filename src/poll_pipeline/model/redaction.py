@@ -43,4 +43,5 @@ def redact(verdict: Verdict, why: str) -> Verdict:
         step=verdict.step,
         progress=verdict.progress,
         redacted=True,
+        labels=verdict.labels,
     )

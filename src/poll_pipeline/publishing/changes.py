@@ -39,6 +39,7 @@ def annotation_key(verdict: Verdict) -> tuple[object, ...]:
         ranks and (ranks.state, ranks.settled, ranks.step_overdue, ranks.stuck_if_overdue),
         ranks and (ranks.settled_if, ranks.steps),
         verdict.evidence.peer_wait is not None,
+        frozenset(verdict.labels.items()),
     )
 
 

@@ -122,7 +122,13 @@ def _doubted(
     pod: Pod, verdict: Verdict, reason: Reason, why: str, mend: str, since: float, now: float
 ) -> Verdict:
     doubted = _unknown(pod, reason, f"{why} The last verdict was {verdict.status}.", mend, since, now)
-    return replace(doubted, workload=verdict.workload, restarts=verdict.restarts, last_exit=verdict.last_exit)
+    return replace(
+        doubted,
+        workload=verdict.workload,
+        restarts=verdict.restarts,
+        last_exit=verdict.last_exit,
+        labels=verdict.labels,
+    )
 
 
 def standing_gang_verdict(

@@ -78,6 +78,19 @@ def _http_url(value: str) -> str:
     return value
 
 
+def _label_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    if len({re.sub("[^A-Za-z0-9]", "_", name) for name in names}) < len(set(names)):
+        raise ValueError("two of them differ only in punctuation, and would be one label in Prometheus")
+    return names
+
+
+def _label_name(name: str) -> str:
+    if not re.fullmatch(LABEL_NAME, name):
+        raise ValueError("write a label's name, like team or example.com/team")
+    return name
+
+
+LABEL_NAME = r"([a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _Item = TypeVar("_Item")
 Items = Annotated[tuple[_Item, ...], Field(max_length=64), BeforeValidator(lambda v: _items(v, ",\n"))]
 # A regular expression may hold a comma, so only a new line separates two of them.
@@ -85,6 +98,8 @@ Patterns = Annotated[tuple[Pattern, ...], Field(max_length=64), BeforeValidator(
 LinePatterns = Annotated[tuple[LinePattern, ...], Field(max_length=64), BeforeValidator(_lines)]
 PathText = Annotated[str, Field(max_length=1024), AfterValidator(_path_text)]
 Globs = Annotated[tuple[PathText, ...], Field(max_length=64), BeforeValidator(_globs)]
+LabelName = Annotated[str, AfterValidator(_label_name)]
+LabelNames = Annotated[Items[LabelName], AfterValidator(_label_names)]
 Url = Annotated[str, AfterValidator(_http_url)]
 Window = Annotated[Duration, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]

@@ -9,6 +9,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from poll_pipeline.settings.fields import (
     Globs,
     Items,
+    LabelNames,
     LinePatterns,
     PathText,
     Patterns,
@@ -146,6 +147,9 @@ class Settings(BaseSettings):
     # A controller that was killed is replaced after this long. Kubernetes' own controllers use the same.
     takeover_after: Annotated[Duration, Field(ge=1, le=3600)] = Field(
         default=15.0, description="How long the leading controller's Lease lasts."
+    )
+    pod_labels: LabelNames = Field(
+        default=(), description="Pod labels to copy into verdicts, metrics, alerts and incidents."
     )
     # The URL of a chat service's webhook is itself a credential.
     webhook_url: Url | None = Field(

@@ -14,6 +14,7 @@ from typing import Self
 from poll_pipeline.engine import History, judge
 from poll_pipeline.engine.look_plan import plan_look
 from poll_pipeline.gangs import GangTracker, Member
+from poll_pipeline.model.labels import chosen_labels
 from poll_pipeline.model.look import NO_LOOK
 from poll_pipeline.model.sample import Sample, Unreadable
 from poll_pipeline.settings import Settings
@@ -200,6 +201,8 @@ class Watcher:
                 raise
             sample = self._failed(watched, "the rules", error)
             watched.history, verdict = judge(watched.history, sample, settings)
+        if labels := chosen_labels(source.pod, self._settings.pod_labels):
+            verdict = replace(verdict, labels=labels)
         last = watched.probe is None and source.is_over(verdict)
         if last:
             self._endings[verdict.status] = verdict

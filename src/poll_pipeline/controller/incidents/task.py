@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 from poll_pipeline.controller.incidents.archive import Archive, Retention
 from poll_pipeline.controller.incidents.gang_advisories import GangAdvisories
 from poll_pipeline.controller.incidents.gang_messages import GangMessages
+from poll_pipeline.controller.incidents.labels import with_labels
 from poll_pipeline.controller.incidents.ledger import Ledger, TrackedIncident
 from poll_pipeline.controller.view import FleetView, TaskContext
 from poll_pipeline.kube.client import ApiError
@@ -49,7 +50,7 @@ class IncidentTask(Collector):
     def __call__(self, view: FleetView) -> None:
         if not view.synced:
             return
-        now = time.time()
+        now, view = time.time(), with_labels(view, self._context.settings.pod_labels)
         if self._advisories:
             self._advisories.tell(view, now)
         if view.term != self._term:
