@@ -93,6 +93,10 @@ def _text_form(kind: Type) -> str | None:
         if get_origin(kind.base) is dict:
             # As JSON, or as NAME=VALUE items.
             return rf"\s*[\[{{][\s\S]*|[\s,]*([^=,\n]*=({form or '.*'})([,\n][\s,]*|$))*"
+        if _is_subclass(member.base, BaseModel):
+            return r"\s*\[[\s\S]*"
+        if member.is_a(LabelName):
+            return rf'[\s,\["]*(({form})[ \]"]*([,\n][\s,"]*|$))*\]?'
         return rf'[\s,\["]*(({form})([\s,\]"]+|$))*\]?' if member.choices else None
     if kind.choices:
         return "|".join(kind.choices)
@@ -104,7 +108,9 @@ def _text_form(kind: Type) -> str | None:
 def _schema(kind: Type, *, variable: bool = False) -> Json:
     """`variable`: the value travels in the environment. There all is text, and the empty text means unset."""
     if _is_subclass(kind.base, BaseModel):
-        return _object({name: _schema(field) for name, field in _fields(kind.base).items()})
+        required = [name for name, field in kind.base.model_fields.items() if field.is_required()]
+        properties = {name: _schema(field) for name, field in _fields(kind.base).items()}
+        return _object(properties) | ({"required": required} if required else {})
     schema: Json = {"type": ["string"]}
     form, longest = _text_form(kind), kind.constraint("max_length")
     if member := kind.member:
@@ -118,12 +124,14 @@ def _schema(kind: Type, *, variable: bool = False) -> Json:
     elif kind.base in (int, float):
         schema["type"].append("integer" if kind.base is int else "number")
         schema |= ({"minimum": 0} if kind.is_a(Duration) else {}) | kind.bounds
-    if variable and form in (None, _PATH):
+    if variable and (form in (None, _PATH) or (member and member.is_a(LabelName))):
         schema["type"] += ["number", "boolean"]
     if variable or kind.optional:
         schema["type"].append("null")
     if form:
         schema["pattern"] = f"^({form}){'?' if variable else ''}$"
+    elif pattern := kind.constraint("pattern"):
+        schema["pattern"] = pattern
     if longest is not None:
         schema["maxItems" if member else "maxLength"] = longest
     return schema

@@ -26,8 +26,8 @@ watchNamespace: ""
 watchUnlabeled: false
 
 # -- Any setting but `state_dir`, such as `stall_after: 30m`.
-# webhook_url and webhook_secret are kept in a Secret. Settings reach only the chart's pods: `watch` and `check`
-# judge by their own settings and the pod's annotations.
+# webhook_url, webhook_secret and webhook_routes are kept in a Secret. Settings reach only the chart's pods:
+# `watch` and `check` judge by their own settings and the pod's annotations.
 settings: {}
 # More variables, such as POLL_PIPELINE_WEBHOOK_SECRET from a Secret of your own.
 env: []

@@ -6,7 +6,6 @@ import pytest
 
 from poll_pipeline.publishing.outbox import DeliveryError
 from poll_pipeline.publishing.webhook import Webhook
-from poll_pipeline.settings import Settings
 from poll_pipeline.verdict import Evidence, Gang, GangRole, RankEvidence, Remedy, Status
 from tests.agent.made_up import verdict
 from tests.support.receiver import Receiver, dripping
@@ -14,12 +13,8 @@ from tests.support.receiver import Receiver, dripping
 
 def in_slack(sent):
     with Receiver() as receiver:
-        Webhook.from_settings(Settings(webhook_url=receiver.url, webhook_format="slack")).post(sent, "id")
+        Webhook(receiver.url, None, "slack").post(sent, "id")
     return json.loads(receiver.posts[0].body)
-
-
-def test_without_a_url_there_is_no_webhook():
-    assert Webhook.from_settings(Settings(webhook_format="slack")) is None
 
 
 def test_a_stall_in_slack_has_its_length_cause_culprit_and_command():

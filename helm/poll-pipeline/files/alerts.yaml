@@ -375,7 +375,7 @@ groups:
       - alert: PollPipelineDeliveryFailing
         expr: |
           (poll_pipeline_deliveries_pending > 0 and increase(poll_pipeline_delivery_failures_total[5m]) > 0)
-          or increase(poll_pipeline_deliveries_dropped_total{sink="webhook"}[15m]) > 0
+          or increase(poll_pipeline_deliveries_dropped_total{sink=~"webhook.*"}[15m]) > 0
         for: 10m
         labels:
           severity: warning

@@ -1,8 +1,8 @@
 {{/* The settings that go in a Secret, as YAML. A webhook's URL often holds a token. */}}
 {{- define "poll-pipeline.secretSettings" -}}
-{{- range $name, $value := pick .Values.settings "webhook_url" "webhook_secret" }}
+{{- range $name, $value := pick .Values.settings "webhook_url" "webhook_secret" "webhook_routes" }}
 {{- if $value }}
-{{ $name }}: {{ toString $value | b64enc | quote }}
+{{ $name }}: {{ kindIs "slice" $value | ternary (toRawJson $value) (toString $value) | b64enc | quote }}
 {{- end }}
 {{- end }}
 {{- end }}

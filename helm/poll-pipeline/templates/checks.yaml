@@ -88,8 +88,26 @@ helm/generate_schema.py writes limits.json.
   {{- end }}
 {{- end }}
 
+{{- if kindIs "slice" ($values.settings).webhook_routes }}
+  {{- $chosen := regexFindAll `[^\s,"\[\]]+` (get $texts "pod_labels") -1 }}
+  {{- $names := dict }}
+  {{- range $route := $values.settings.webhook_routes }}
+    {{- if hasKey $names .name }}
+      {{- fail (printf "two of settings.webhook_routes are named %s" .name) }}
+    {{- else if not (or .namespaces .labels) }}
+      {{- fail (printf "settings.webhook_routes: give %s namespaces or labels" .name) }}
+    {{- end }}
+    {{- $_ := set $names .name true }}
+    {{- range $label, $_ := kindIs "map" .labels | ternary .labels dict }}
+      {{- if not (has $label $chosen) }}
+        {{- fail (printf "settings.webhook_routes: %s asks for the label %s; add it to settings.pod_labels" $route.name $label) }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+
 {{- /* Root with either capability can read python-private, which then hides nothing until the sidecar has started. */}}
-{{- $hasWebhook := or (include "poll-pipeline.secretSettings" .) (regexMatch `(?i)POLL_PIPELINE_WEBHOOK_(URL|SECRET)` (toJson .Values.env)) }}
+{{- $hasWebhook := or (include "poll-pipeline.secretSettings" .) (regexMatch `(?i)POLL_PIPELINE_WEBHOOK_(URL|SECRET|ROUTES)` (toJson .Values.env)) }}
 {{- if and (eq .Values.mode "sidecar") $hasWebhook }}
   {{- $context := mergeOverwrite (include "poll-pipeline.restricted" . | fromYaml) .Values.securityContext }}
   {{- $added := toJson ($context.capabilities).add | upper }}

@@ -54,7 +54,7 @@ class Agent:
         self._ticks = itertools.count()
         self._backlog = Backlog(store.directory if store else None, outputs.unsent)
         self._take_over_backlog()
-        if store and settings.webhook_url:
+        if store and outputs.sinks.outboxes:
             store.directory.reserve_room()
 
     def healthy(self) -> bool:

@@ -16,8 +16,8 @@ from poll_pipeline.gangs import membership_of
 from poll_pipeline.kube.client import Kube
 from poll_pipeline.kube.leases import LeaseName
 from poll_pipeline.model.pod import Pod
-from poll_pipeline.model.reasons import Trait, has_trait
-from poll_pipeline.publishing.changes import annotation_key, delivery_id, notification_key
+from poll_pipeline.model.reasons import Reason
+from poll_pipeline.publishing.changes import annotation_key, next_message, notification_key
 from poll_pipeline.publishing.events import pod_event, post_event, post_status_event
 from poll_pipeline.publishing.outbox import DeliveryError, Outbox
 from poll_pipeline.publishing.published import (
@@ -27,11 +27,11 @@ from poll_pipeline.publishing.published import (
     read_publication,
     set_annotation,
 )
-from poll_pipeline.publishing.webhook import Webhook
+from poll_pipeline.publishing.sinks import WEBHOOK, Sinks
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.protocols import Source
 from poll_pipeline.util.digests import digest
-from poll_pipeline.verdict import Status, Verdict
+from poll_pipeline.verdict import Verdict
 from poll_pipeline.watching.history_store import HistoryStore
 
 # A tenant must not be able to flood the cluster with Events through the agent.
@@ -47,16 +47,13 @@ class OutputSet:
         self.api = api
         self.repair_after = settings.lease_interval
         self.prints_all = settings.print_verdicts == "all"
-        # Those that hear of each change of the notification key, by the name of their outbox.
-        self.news: dict[str, Callable[..., None]] = {}
-        if api:
-            self.news["event"] = partial(post_status_event, api[0])
-        if webhook := Webhook.from_settings(settings):
-            self.news["webhook"] = webhook.post
+        self.sinks = Sinks(settings)
+        # Those that hear of each change of the notification key.
+        self.listeners = [name for name, there in (("event", api), (WEBHOOK, self.sinks.outboxes)) if there]
         # No controller hears of a sidecar's verdicts.
         self._leaves_gangs = settings.webhook_gangs and api is not None
         self.outboxes = {"stdout": Outbox("stdout", capacity=_LINES_KEPT)}
-        self.outboxes |= {name: Outbox(name) for name in (*self.news, *(["annotation"] if api else []))}
+        self.outboxes |= self.sinks.outboxes | {name: Outbox(name) for name in ("event", "annotation") if api}
         self.unsent = UnsentOnLease(*api, self.outboxes["annotation"]) if api else None
 
     def is_left_to_controller(self, sink: str, pod: Pod | None) -> bool:
@@ -67,12 +64,14 @@ class OutputSet:
 
     def send(self, news: News, backlog: Backlog) -> None:
         """It stays in the backlog until it has arrived or is given up."""
-        if send := self.news.get(news.sink):
-            about = {"advisory": news.advisory} if news.advisory else {}
-            post = partial(send, news.verdict, news.delivery_id, **about)
-            self.outboxes[news.sink].put(news.subject, post, partial(backlog.settle, news))
+        settle = partial(backlog.settle, news)
+        if news.sink == WEBHOOK:
+            self.sinks.put(news.subject, news.verdict, news.delivery_id, news.advisory, settled=settle)
+        elif news.sink == "event" and self.api:
+            post = partial(post_status_event, self.api[0], news.verdict, news.delivery_id)
+            self.outboxes["event"].put(news.subject, post, settle)
         else:
-            backlog.settle(news)
+            settle()
 
     def annotate(self, uid: str, patch: Callable[[], None]) -> None:
         def send() -> None:
@@ -103,8 +102,11 @@ class Notifier:
         told = store.recall_told(source) if store else None
         if told is None:
             # A tenant who forges this can silence only the news of that one pod, and no metric.
-            heard = found and not has_trait(found.verdict.reason, Trait.STARTING)
-            told = dict.fromkeys(outputs.news, notification_key(found.verdict)) if found and heard else {}
+            told = {}
+            # A pod that looked deleted, and is here, had only left the selector.
+            if found and found.verdict.reason != Reason.DELETED:
+                for sink in outputs.listeners:
+                    told, _ = next_message(told, sink, found.verdict)
         self._told = told
         self._advisories = AdvisoryNews(source, store, self.predecessor)
         self._warned: set[str] = set()
@@ -120,19 +122,14 @@ class Notifier:
         return notification_key(verdict) in self._told.values()
 
     def announce(self, verdict: Verdict) -> None:
-        news, starting = notification_key(verdict), has_trait(verdict.reason, Trait.STARTING)
         told = self._told | self._backlog.take_told(self._source.key)
-        for sink in self._outputs.news:
+        for sink in self._outputs.listeners:
             if self._outputs.is_left_to_controller(sink, self._source.pod):
                 continue
-            # That a new pod starts and runs is what everybody expects.
-            if sink not in told and (starting or verdict.status is Status.RUNNING):
-                if not starting:
-                    told[sink] = news
-            elif told.get(sink) != news:
-                self._send(News(sink, self._source.key, delivery_id(verdict, told.get(sink)), verdict))
-                told[sink] = news
-            if sink == "webhook":
+            told, message = next_message(told, sink, verdict)
+            if message:
+                self._send(News(sink, self._source.key, message.delivery_id, message.verdict))
+            if sink == WEBHOOK:
                 self._advisories.announce(verdict, self._send)
         if told != self._told:
             self._told = told

@@ -1,11 +1,56 @@
 """Which differences between verdicts are news, and which old news still holds. Pure."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from poll_pipeline.engine import History
 from poll_pipeline.model.reasons import Reason, Trait, has_trait
 from poll_pipeline.util.digests import digest
 from poll_pipeline.verdict import STALLS, Status, Verdict
+
+
+class Message(NamedTuple):
+    # It has a `failure` only if that is part of the news.
+    verdict: Verdict
+    delivery_id: str
+
+
+def next_message(
+    told: Mapping[str, str], sink: str, verdict: Verdict
+) -> tuple[dict[str, str], Message | None]:
+    """What the sink has heard after this verdict, and the message that tells it, if one is due.
+
+    `told` is stored. It has each sink's last notification key, and the time of the last failure that it heard of.
+    """
+    key, last = notification_key(verdict), told.get(sink)
+    if last is None and has_trait(verdict.reason, Trait.STARTING):
+        return dict(told), None
+    # A failure from long before this watcher came is no news.
+    oldest = verdict.time.timestamp() - (verdict.window_seconds or 0)
+    failures_until = float(told.get(f"{sink} failure", oldest))
+    failed_at = verdict.failure.time.timestamp() if verdict.failure else failures_until
+    failed, dead = failed_at > failures_until, verdict.status is Status.DEAD
+    # A death's message stands for its failure, even if that is read from the log only later.
+    failures_until = max(failures_until, failed_at, verdict.since.timestamp() if dead else failed_at)
+    heard = {**told, sink: key, f"{sink} failure": str(failures_until)}
+    if _is_status_news(last, verdict):
+        told_of = verdict if failed or dead else replace(verdict, failure=None)
+        return heard, Message(told_of, delivery_id(verdict, last))
+    if failed and not dead:
+        return heard, Message(verdict, digest(verdict.workload.uid, "failure", str(failed_at)))
+    return heard, None
+
+
+def _is_status_news(last: str | None, verdict: Verdict) -> bool:
+    if verdict.reason == Reason.DELETED:
+        # Whoever deleted it knows. But the message on a stall needs an end.
+        return last is not None and last.partition(" ")[0] in STALLS
+    return notification_key(verdict) != (last or Status.RUNNING)
+
+
+def is_alarm(message: Verdict) -> bool:
+    return message.status in (*STALLS, Status.DEAD) or message.failure is not None
 
 
 def notification_key(verdict: Verdict) -> str:

@@ -5,9 +5,11 @@ from datetime import datetime
 
 from poll_pipeline.kube.client import ApiError, Kube, resource_path
 from poll_pipeline.model.pod import Json
+from poll_pipeline.publishing.changes import is_alarm
 from poll_pipeline.publishing.outbox import DeliveryError
+from poll_pipeline.publishing.wording import has_restarted, what_happened
 from poll_pipeline.util.formatting import printable
-from poll_pipeline.verdict import STALLS, Status, Verdict
+from poll_pipeline.verdict import Verdict
 
 _LONGEST_MESSAGE = 1024
 _ALREADY_THERE = 409
@@ -34,10 +36,9 @@ def pod_event(verdict: Verdict, delivery: str, reason: str, message: str, *, war
 
 
 def post_status_event(kube: Kube, verdict: Verdict, delivery: str) -> None:
-    message = f"{verdict.status} ({verdict.reason}, {verdict.confidence}): {verdict.summary}"
-    message += f" {verdict.remedy.text}" if verdict.remedy else ""
-    reason, warning = verdict.status.title().replace("-", ""), verdict.status in (*STALLS, Status.DEAD)
-    post_event(kube, pod_event(verdict, delivery, reason, message, warning=warning))
+    message = f"{verdict.status} ({verdict.reason}, {verdict.confidence}): {' '.join(what_happened(verdict))}"
+    reason = "Restarted" if has_restarted(verdict) else verdict.status.title().replace("-", "")
+    post_event(kube, pod_event(verdict, delivery, reason, message, warning=is_alarm(verdict)))
 
 
 def post_event(kube: Kube, event: Event) -> None:

@@ -6,6 +6,7 @@ import shlex
 
 from poll_pipeline.model.step_figures import StepFigures
 from poll_pipeline.publishing.episodes import HEADLINES
+from poll_pipeline.publishing.wording import REMOVALS, has_restarted, what_happened
 from poll_pipeline.util.formatting import describe_duration, printable, shorten
 from poll_pipeline.verdict import STALLS, Confidence, Status, Verdict
 
@@ -27,9 +28,10 @@ def slack_message(verdict: Verdict, advisory: str | None = None) -> str:
     status = (verdict.gang and verdict.gang.status) or verdict.status
     if advisory:
         facts = _advisory_facts(verdict, advisory)
+    elif verdict.reason in REMOVALS:
+        facts = [f"{_subject(verdict)} {REMOVALS[verdict.reason]}."]
     else:
-        facts = [_headline(verdict, status), verdict.summary, _culprit(verdict)]
-        facts += [verdict.remedy.text] if verdict.remedy else []
+        facts = [_headline(verdict, status), *what_happened(verdict, _culprit(verdict))]
     lines = [_escaped(fact) for fact in facts if fact]
     # Slack finds no markup, link or mention in plain text.
     texts = [{"type": "plain_text", "text": line, "emoji": False} for line in lines]
@@ -66,6 +68,8 @@ def _advisory_facts(verdict: Verdict, name: str) -> list[str]:
 
 
 def _headline(verdict: Verdict, status: Status) -> str:
+    if has_restarted(verdict):
+        return f"{_subject(verdict)} has failed, and was restarted."
     news = f"{_subject(verdict)} {_NEWS[status]}"
     if status not in STALLS:
         return f"{news} ({verdict.reason})."
@@ -88,7 +92,9 @@ def _culprit(verdict: Verdict) -> str:
 def _next_command(verdict: Verdict, status: Status, advisory: str | None) -> str:
     workload = verdict.workload
     pod = (verdict.gang and verdict.gang.culprit) or workload.pod
-    if not (pod and workload.namespace) or (status in (Status.RUNNING, Status.DONE) and not advisory):
+    status = Status.DEAD if has_restarted(verdict) else status
+    over = status in (Status.RUNNING, Status.DONE) or verdict.reason in REMOVALS
+    if not (pod and workload.namespace) or (over and not advisory):
         return ""
     tool = _TOOLS.get(advisory or status)
     return f"{tool or 'poll-pipeline explain'} {shlex.join(['-n', workload.namespace, pod])}"

@@ -3,13 +3,11 @@
 import hmac
 import time
 from collections.abc import Callable
-from typing import Self
 
 from pydantic import SecretStr
 
 from poll_pipeline.publishing.outbox import DeliveryError
 from poll_pipeline.publishing.slack import slack_message
-from poll_pipeline.settings import Settings
 from poll_pipeline.util.http_client import HttpClient, RequestError
 from poll_pipeline.verdict import Verdict
 
@@ -30,12 +28,6 @@ class Webhook:
         self._secret = secret
         self._render = _FORMATS[body_format]
         self._http = HttpClient(timeout)
-
-    @classmethod
-    def from_settings(cls, settings: Settings) -> Self | None:
-        """None if no webhook is set."""
-        url = settings.webhook_url
-        return cls(url, settings.webhook_secret, settings.webhook_format) if url else None
 
     def post(self, verdict: Verdict, delivery_id: str, advisory: str | None = None) -> None:
         """`advisory` names the one that is the news, if the status is not."""

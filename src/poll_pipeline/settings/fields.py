@@ -44,14 +44,14 @@ def _globs(value: object) -> object:
     return items
 
 
-def _windows(value: object) -> object:
+def _pairs(value: object, form: str) -> object:
     items = _items(value, ",\n")
     if not isinstance(items, list | tuple):
         return items
     pairs = [str(item).partition("=") for item in items]
     if not all(separator for _, separator, _ in pairs):
-        raise ValueError("write each as PHASE=DURATION, like download=1h")
-    return {phase.strip(): window for phase, _, window in pairs}
+        raise ValueError(f"write each as {form}")
+    return {name.strip(): given for name, _, given in pairs}
 
 
 def _not_a_number(value: object) -> object:
@@ -103,5 +103,10 @@ LabelNames = Annotated[Items[LabelName], AfterValidator(_label_names)]
 Url = Annotated[str, AfterValidator(_http_url)]
 Window = Annotated[Duration, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-PhaseWindows = Annotated[dict[str, Window], BeforeValidator(_windows)]
+PhaseWindows = Annotated[
+    dict[str, Window], BeforeValidator(lambda v: _pairs(v, "PHASE=DURATION, like download=1h"))
+]
+LabelValues = Annotated[
+    dict[LabelName, str], BeforeValidator(lambda v: _pairs(v, "NAME=VALUE, like team=vision"))
+]
 ZonedTime = Annotated[AwareDatetime, BeforeValidator(_not_a_number)]

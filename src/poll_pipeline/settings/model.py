@@ -19,6 +19,7 @@ from poll_pipeline.settings.fields import (
     Window,
     ZonedTime,
 )
+from poll_pipeline.settings.routes import Route, WebhookFormat
 from poll_pipeline.util.durations import Duration
 from poll_pipeline.util.formatting import describe_duration
 from poll_pipeline.util.patterns import LinePattern, Pattern, group_count
@@ -40,7 +41,12 @@ class Settings(BaseSettings):
     """How to probe and judge. Arguments override `POLL_PIPELINE_*` variables, and those the defaults."""
 
     model_config = SettingsConfigDict(
-        env_prefix=ENV_PREFIX, env_ignore_empty=True, enable_decoding=False, extra="forbid", frozen=True
+        env_prefix=ENV_PREFIX,
+        env_ignore_empty=True,
+        enable_decoding=False,
+        extra="forbid",
+        frozen=True,
+        hide_input_in_errors=True,
     )
 
     # Longer than the silent retries of download libraries, the slowest of which waits about 5 minutes.
@@ -158,7 +164,10 @@ class Settings(BaseSettings):
     webhook_secret: SecretStr | None = Field(
         default=None, description="The key that signs them. Never logged."
     )
-    webhook_format: Literal["json", "slack"] = Field(default="json", description="`json` or `slack`.")
+    webhook_format: WebhookFormat = Field(default="json", description="`json` or `slack`.")
+    webhook_routes: Items[Route] = Field(
+        default=(), repr=False, description="Other webhooks, by namespace or label. Never logged."
+    )
     webhook_gangs: bool = Field(
         default=False, description="The controller sends one message per gang, in place of the agents."
     )
@@ -191,6 +200,10 @@ class Settings(BaseSettings):
             raise ValueError("phase_pattern needs exactly one group, around the phase's name")
         if set(self.signals_off) == set(Signal):
             raise ValueError("signals_off leaves no signal to judge by")
+        if len({route.name for route in self.webhook_routes}) < len(self.webhook_routes):
+            raise ValueError("two of webhook_routes have the same name")
+        if unknown := {name for route in self.webhook_routes for name in route.labels} - {*self.pod_labels}:
+            raise ValueError(f"webhook_routes asks for the label {min(unknown)}; add it to pod_labels")
         return self
 
 

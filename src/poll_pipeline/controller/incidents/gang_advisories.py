@@ -1,21 +1,17 @@
 """The webhook's messages on a gang's steps: one for an episode, however many members show it."""
 
-from functools import partial
-
 from poll_pipeline.controller.view import FleetPod, FleetView, GangKey
 from poll_pipeline.publishing.episodes import Episode, Followed, follow_episodes, inherited_episodes
-from poll_pipeline.publishing.outbox import Outbox, Send
-from poll_pipeline.publishing.webhook import Webhook
-from poll_pipeline.verdict import ENDINGS
+from poll_pipeline.publishing.sinks import Sinks
+from poll_pipeline.verdict import ENDINGS, Verdict
 
 # A member's verdict can be this many intervals old when the controller first writes it to the pod.
 _LAG_INTERVALS = 3
 
 
 class GangAdvisories:
-    def __init__(self, webhook: Webhook, outbox: Outbox, interval: float) -> None:
-        self._webhook = webhook
-        self._outbox = outbox
+    def __init__(self, sinks: Sinks, interval: float) -> None:
+        self._sinks = sinks
         self._lag = _LAG_INTERVALS * interval
         # By the pod's uid.
         self._episodes: dict[str, dict[str, Episode]] = {}
@@ -28,7 +24,7 @@ class GangAdvisories:
             self._term, self._episodes = view.term, {}
         members = [(pod, pod.gang) for pod in view.members if pod.gang and pod.verdict.status not in ENDINGS]
         self._episodes = {member.pod.uid: self._recall(member, now) for member, _ in members}
-        news: dict[tuple[GangKey, str], Send] = {}
+        news: dict[tuple[GangKey, str], tuple[Verdict, str]] = {}
         sent: set[tuple[GangKey, str]] = set()
         for member, gang in members:
             episodes, due = Followed(self._episodes[member.pod.uid], {})
@@ -37,9 +33,9 @@ class GangAdvisories:
                 self._episodes[member.pod.uid] = episodes
             sent |= {(gang, name) for name, episode in episodes.items() if episode.sent and name not in due}
             for name, delivery_id in due.items():
-                news.setdefault((gang, name), partial(self._webhook.post, member.verdict, delivery_id, name))
+                news.setdefault((gang, name), (member.verdict, delivery_id))
         for gang, name in sorted(news.keys() - sent):
-            self._outbox.put(gang, news[gang, name])
+            self._sinks.put(gang, *news[gang, name], name)
 
     def _recall(self, member: FleetPod, now: float) -> dict[str, Episode]:
         if (known := self._episodes.get(member.pod.uid)) is not None:

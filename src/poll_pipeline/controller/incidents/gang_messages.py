@@ -1,14 +1,12 @@
 """The webhook's messages on a gang: one when it fails, another if a doubt is lifted, and one at the end."""
 
 from dataclasses import replace
-from functools import partial
 
 from poll_pipeline.controller.incidents.ledger import TrackedIncident
 from poll_pipeline.engine.endings import judge_disruption
 from poll_pipeline.model.incident import Ending
 from poll_pipeline.model.ranking import urgency
-from poll_pipeline.publishing.outbox import Outbox
-from poll_pipeline.publishing.webhook import Webhook
+from poll_pipeline.publishing.sinks import Sinks
 from poll_pipeline.util.digests import digest
 from poll_pipeline.verdict import STALLS, Confidence, Evidence, GangRole, Status, Verdict
 
@@ -19,9 +17,8 @@ _LAST_STATUS: dict[str | None, Status] = {Ending.COMPLETED: Status.DONE, Ending.
 
 
 class GangMessages:
-    def __init__(self, webhook: Webhook, interval: float) -> None:
-        self.outbox = Outbox("webhook")
-        self._webhook = webhook
+    def __init__(self, sinks: Sinks, interval: float) -> None:
+        self._sinks = sinks
         self._patience = _ROUNDS_TO_NAME_A_CULPRIT * interval
 
     def tell(self, entry: TrackedIncident, now: float) -> None:
@@ -42,10 +39,8 @@ class GangMessages:
         incident, entry.queued = entry.incident, stage
         # A crash loop reopens its incident, so the count of restarts tells its messages apart.
         restarts = str(sum(member.verdict.restarts for member in entry.members))
-        post = partial(
-            self._webhook.post, verdict, digest(incident.namespace, incident.name, stage, restarts)
-        )
-        self.outbox.put((incident.namespace, incident.owner), post, delivered)
+        delivery_id = digest(incident.namespace, incident.name, stage, restarts)
+        self._sinks.put((incident.namespace, incident.owner), verdict, delivery_id, settled=delivered)
 
 
 def _last_word(entry: TrackedIncident) -> Verdict:

@@ -17,7 +17,7 @@ from poll_pipeline.controller.incidents.labels import with_labels
 from poll_pipeline.controller.incidents.ledger import Ledger, TrackedIncident
 from poll_pipeline.controller.view import FleetView, TaskContext
 from poll_pipeline.kube.client import ApiError
-from poll_pipeline.publishing.webhook import Webhook
+from poll_pipeline.publishing.sinks import Sinks
 from poll_pipeline.util.digests import digest
 
 _log = logging.getLogger(__name__)
@@ -31,20 +31,18 @@ class IncidentTask(Collector):
         self._context = context
         self._keeper = digest(context.namespace, retention and retention.release)
         self._archive = retention and Archive(context.kube, context.scope, self._keeper, retention)
-        webhook = Webhook.from_settings(context.settings) if context.settings.webhook_gangs else None
-        self._messages = webhook and GangMessages(webhook, context.settings.interval)
-        self._advisories = (
-            GangAdvisories(webhook, self._messages.outbox, context.settings.interval)
-            if webhook and self._messages
-            else None
-        )
+        sinks, interval = Sinks(context.settings), context.settings.interval
+        speaks = context.settings.webhook_gangs and sinks.outboxes
+        self._messages = GangMessages(sinks, interval) if speaks else None
+        self._advisories = GangAdvisories(sinks, interval) if speaks else None
         self._lost = Counter[str]()
         self._namespaces_seen_at: dict[str, float] = {}
         self._term: int | None = None
         self._ledger = Ledger(self._keeper, self._lost, math.inf)
         self._loaded = False
         self._complaint: str | None = None
-        context.outboxes.extend(part.outbox for part in (self._archive, self._messages) if part)
+        context.outboxes.extend([self._archive.outbox] if self._archive else [])
+        context.outboxes.extend(sinks.outboxes.values())
         context.registry.register(self)
 
     def __call__(self, view: FleetView) -> None:

@@ -1,0 +1,31 @@
+"""The sentences that Slack messages and Events share. Pure."""
+
+from poll_pipeline.model.reasons import Reason
+from poll_pipeline.model.stacks import describe_stacks, place_of
+from poll_pipeline.verdict import STALLS, Status, Verdict
+
+REMOVALS: dict[str, str] = {
+    Reason.DELETED: "was deleted",
+    Reason.EVICTED: "was evicted",
+    Reason.PREEMPTED: "was preempted",
+    Reason.TIMED_OUT: "was stopped at its deadline",
+}
+
+
+def has_restarted(verdict: Verdict) -> bool:
+    """Whether a message tells of a failure that the job has outlived."""
+    return verdict.failure is not None and verdict.status is Status.RUNNING
+
+
+def what_happened(verdict: Verdict, *more: str) -> list[str]:
+    """The cause, then `more`, the place where it is stuck and the remedy. None repeats another."""
+    cause = verdict.failure.summary if verdict.failure else ""
+    summary = "" if has_restarted(verdict) else verdict.summary
+    facts = [summary, *more]
+    facts = facts if any(cause in fact for fact in facts) else [cause, *facts]
+    stacks = (verdict.gang and verdict.gang.stacks) or verdict.evidence.stacks
+    places = {place_of(stack.frames) for stack in stacks if stack.frames and not stack.bystander}
+    if verdict.status in STALLS and places and not any(place in " ".join(facts) for place in places):
+        facts.append(describe_stacks(stacks))
+    facts.append(verdict.remedy.text if verdict.remedy else "")
+    return [fact for fact in facts if fact]
