@@ -85,28 +85,33 @@ def gang(status, culprit, *members):
 
 class Api:
     def __init__(self):
+        # The incidents, and how often one was written.
         self.objects, self.writes, self.refusal = {}, 0, None
+        self.bills = {}
 
     def get(self, path, query):
         self._answer()
         label, _, value = (query.get("labelSelector") or "").partition("=")
-        items = [
-            o for o in list(self.objects.values()) if not label or o["metadata"]["labels"][label] == value
-        ]
+        kept = list(self._kept(path).values())
+        items = [o for o in kept if not label or o["metadata"]["labels"][label] == value]
         return {"items": copy.deepcopy(items), "metadata": {}}
 
     def request(self, method, path, *, body=None, content_type=None):
         self._answer()
+        kept = self._kept(path)
         if method == "POST":
             body["metadata"] |= {"namespace": "ml", "creationTimestamp": made_up.stamp(START)}
-            self.objects[body["metadata"]["name"]] = body
-        elif (name := path.rpartition("/")[2]) not in self.objects:
+            kept[body["metadata"]["name"]] = body
+        elif (name := path.rpartition("/")[2]) not in kept:
             raise ApiError(404, "not found")
         elif method == "DELETE":
-            del self.objects[name]
+            del kept[name]
         else:
-            self.objects[name] |= {step["path"][1:]: step["value"] for step in body}
-        self.writes += 1
+            kept[name] |= {step["path"][1:]: step["value"] for step in body}
+        self.writes += kept is self.objects
+
+    def _kept(self, path):
+        return self.bills if "/gpubills" in path else self.objects
 
     def _answer(self):
         if self.refusal:

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
+from poll_pipeline.bill.statement import statement_of
 from poll_pipeline.kube.client import ApiError
 from poll_pipeline.kube.incidents import IncidentsUnavailableError, list_incidents
-from poll_pipeline.model.incident import totals
 from poll_pipeline.terminal.incidents import print_incident, print_incidents
-from tests.controller.incident_rig import Api, at
+from tests.controller.incident_rig import START, Api
 from tests.local.commands import run
 from tests.support.formats import FORMATS, leaves
 
@@ -43,15 +43,8 @@ def test_a_namespace_that_is_not_utf_8_is_left_to_the_server():
 
 
 def test_since_takes_those_that_went_on_in_the_span(incident):
-    assert [incident.lasted_past(at(seconds)) for seconds in (1000, 1801)] == [True, False]
-    assert replace(incident, ended_at=None, ending=None).lasted_past(at(9000))
-
-
-def test_totals_put_the_costliest_first(incident):
-    cheap = replace(incident, cause="oom-killed", node=None, gpu_hours=1.5)
-    assert totals([cheap, incident, cheap], "cause") == [("deadlock", 1, 1800, 8), ("oom-killed", 2, 3600, 3)]
-    assert totals([cheap, incident], "owner") == [("ml/ring", 2, 3600, 9.5)]
-    assert [total.key for total in totals([cheap, incident], "node")] == ["node-1", None]
+    assert [incident.lasted_past(START + seconds) for seconds in (1000, 1801)] == [True, False]
+    assert replace(incident, ended_at=None, ending=None).lasted_past(START + 9000)
 
 
 def test_one_is_shown_with_all_that_it_holds(incident, capsys):
@@ -64,7 +57,7 @@ def test_one_is_shown_with_all_that_it_holds(incident, capsys):
 def test_a_tenants_text_stays_text(incident, capsys):
     hostile = replace(incident, culprit="[red]a\x1b[2J\nb", owner="[/x]\x1b]0;")
     print_incident(hostile)
-    print_incidents([hostile])
+    print_incidents(statement_of([hostile], []))
     shown = capsys.readouterr().out
     assert ("\x1b" in shown, shown.count("[red]a [2J b")) == (False, 2)
     assert shown.endswith("1 incident, 0 open, 8.00 GPU-hours lost.\n")

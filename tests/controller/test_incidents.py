@@ -137,7 +137,7 @@ def test_a_gang_has_one_incident_that_learns_its_culprit_and_outlasts_its_victim
     assert (incident.culprit, incident.verdict.workload.pod, incident.is_open) == ("b", "b", True)
     ended = gang("dead", "b", failed("a", 990), failed("b", 1200), failed("c", 1100))
     (incident,) = leader.round(1205, *ended)
-    assert (incident.ending, incident.cause, incident.gpu_hours) == ("failed", "deadlock", 8)
+    assert (incident.ending, incident.cause, incident.gpu_hours) == ("failed", "deadlock", 7.311)
     # A new controller may not know the dead pods for a gang.
     assert start().round(1300, *(replace(one, gang=None) for one in ended)) == [incident]
 
@@ -294,7 +294,7 @@ def test_a_namespace_that_refuses_incidents_does_not_fill_the_queue_of_all(start
     monkeypatch.setattr(api, "request", refuse)
     leader = start()
     assert leader.round(905, stalled()) == []
-    assert [outbox.dropped for outbox in leader.context.outboxes] == [1]
+    assert [outbox.dropped for outbox in leader.context.outboxes] == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -356,7 +356,7 @@ def test_a_death_has_one_incident_however_soon_its_pod_is_deleted(start, in_gang
     for seconds in (120, 135, 150):
         (incident,) = leader.round(seconds, deleted_dead=dead)
         assert (incident.cause, incident.culprit, incident.ending) == ("exit-code", "trainer", "failed")
-    assert leader.gpu_seconds_lost == round(incident.gpus * incident.seconds)
+    assert leader.gpu_seconds_lost == (8 * 9 + 8 * 10 if in_gang else 8 * 10)
 
 
 def test_a_stall_that_ends_in_a_crash_and_a_deletion_is_one_incident(start):

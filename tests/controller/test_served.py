@@ -125,11 +125,16 @@ def test_incidents_are_read_once_for_many_pages_and_kept_without_their_evidence(
         "metadata": {"namespace": incident.namespace, "name": incident.name},
         "spec": incident.to_dict(),
     }
-    reader = IncidentReader(
-        SimpleNamespace(get=lambda *at: reads.append(at) or {"items": [stored], "metadata": {}}), None
-    )
+
+    def get(path, _):
+        if path.endswith("/gpubills"):
+            raise ApiError(403, "no")
+        return reads.append(path) or {"items": [stored], "metadata": {}}
+
+    reader = IncidentReader(SimpleNamespace(get=get), None)
     (brief,) = wait_for(lambda: reader.listing().incidents, "the incidents")
     assert (brief.summary, brief.stacks, brief.series, len(reads)) == (incident.summary, (), None, 1)
+    assert "the bills cannot be read" in reader.listing().problem
     assert reader.whole(incident.namespace, incident.name) == incident
 
 

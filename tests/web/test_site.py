@@ -80,7 +80,8 @@ def test_the_front_has_jobs_worst_first_with_totals_blind_spots_and_costs(port):
         "Lost agent on gpu-23, 1 pod",
         "Blind agent on gpu-31, 1 pod",
         "culprit llama-70b-2 on gpu-13",
-        "3 incidents, 27.1 GPU-hours lost",
+        "3 incidents, 14.4 GPU-hours lost",
+        "wait: ",
     )
     assert [fact for fact in facts if fact not in front.text] == []
 
@@ -148,7 +149,7 @@ def test_a_command_is_safe_to_paste(fleet, port):
 
 def test_incidents_add_up_and_outlive_their_job(fleet, port):
     fleet.listed = []
-    assert "close-wait-unread 1 5.3" in page(port, "/incidents").text
+    assert "close-wait-unread 5.3" in page(port, "/incidents").text
     assert "2 incidents, 14.4 GPU-hours" in page(port, "/incidents?since=24h").text
     text = page(port, INCIDENT).text
     assert all(fact in text for fact in ("save_checkpoint", "attempt 1 of 3", "floor 0.14 cores"))

@@ -60,8 +60,31 @@ spec:
         - {name: Owner, type: string, jsonPath: .spec.owner, priority: 1}
         - {name: Node, type: string, jsonPath: .spec.node, priority: 1}
 {{- end }}
+{{- with include "poll-pipeline.sharedMetadata" (dict "root" . "apiVersion" "apiextensions.k8s.io/v1" "kind" "CustomResourceDefinition" "name" "gpubills.poll-pipeline.io") }}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  {{- . | nindent 2 }}
+spec:
+  group: poll-pipeline.io
+  scope: Namespaced
+  names: {kind: GpuBill, plural: gpubills, singular: gpubill}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          description: The GPU time that a namespace held and lost on one day. `poll-pipeline incidents` totals it.
+          required: [spec]
+          properties:
+            spec: {type: object, x-kubernetes-preserve-unknown-fields: true}
+{{- end }}
 {{- if .Values.rbac.create }}
-{{- with include "poll-pipeline.sharedMetadata" (dict "root" . "apiVersion" "rbac.authorization.k8s.io/v1" "kind" "ClusterRole" "name" "poll-pipeline-view-incidents") }}
+{{- range $resource := list "incidents" "gpubills" }}
+{{- with include "poll-pipeline.sharedMetadata" (dict "root" $ "apiVersion" "rbac.authorization.k8s.io/v1" "kind" "ClusterRole" "name" (print "poll-pipeline-view-" $resource)) }}
 ---
 # Incidents hold stacks, so they are for those who may get the namespace's pods and logs: view, edit and admin.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -71,9 +94,10 @@ metadata:
   labels:
     rbac.authorization.k8s.io/aggregate-to-view: "true"
 rules:
-  - {apiGroups: [poll-pipeline.io], resources: [incidents], verbs: [get, list, watch]}
+  - {apiGroups: [poll-pipeline.io], resources: [{{ $resource }}], verbs: [get, list, watch]}
 {{- end }}
-{{- $rules := "- {apiGroups: [poll-pipeline.io], resources: [incidents], verbs: [list, create, patch, delete]}" }}
+{{- end }}
+{{- $rules := "- {apiGroups: [poll-pipeline.io], resources: [incidents, gpubills], verbs: [list, create, patch, delete]}" }}
 {{- $accounts := list (include "poll-pipeline.controllerAccountName" .) }}
 {{ include "poll-pipeline.grant" (dict "root" . "accounts" $accounts "suffix" "controller-incidents" "rules" $rules "namespace" (include "poll-pipeline.watchNamespace" .)) }}
 {{- end }}

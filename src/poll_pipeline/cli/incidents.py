@@ -1,12 +1,17 @@
+import json
+import math
 import sys
 import time
-from datetime import UTC, datetime
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from poll_pipeline.cli.options import AllNamespaces, AsJson, Context, Kubeconfig, Namespace
 from poll_pipeline.util.errors import ToolError, UsageError
+
+if TYPE_CHECKING:
+    from poll_pipeline.bill.record import GpuBill
+    from poll_pipeline.kube.client import Kube
 
 
 def incidents(
@@ -14,41 +19,59 @@ def incidents(
     namespace: Namespace = None,
     all_namespaces: AllNamespaces = False,
     since: Annotated[
-        str | None, Option(metavar="DURATION", help="Only those that went on in this last span, such as 12h.")
+        str | None, Option(metavar="DURATION", help="Count only this last span, such as 12h.")
     ] = None,
+    totals: Annotated[
+        bool, Option("--totals", help="Print only the totals, with all their rows, as JSON.")
+    ] = False,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
     as_json: AsJson = False,
 ) -> None:
     """List past and present stalls and deaths with their cost, or show one."""
+    from poll_pipeline.bill.statement import statement_of, suspects_among
     from poll_pipeline.kube.client import ApiError, Kube
     from poll_pipeline.kube.incidents import get_incident, list_incidents
     from poll_pipeline.terminal.incidents import print_incident, print_incidents
 
-    if name and (all_namespaces or since):
-        raise UsageError("a NAME goes with neither --all-namespaces nor --since")
-    start = datetime.fromtimestamp(time.time() - seconds_in(since, "--since"), UTC) if since else None
+    if name and (all_namespaces or since or totals):
+        raise UsageError("a NAME goes with neither --all-namespaces, --since nor --totals")
+    now = time.time()
+    start = now - seconds_in(since, "--since") if since else -math.inf
     kube = Kube(kubeconfig, context)
-    home = namespace or kube.namespace
+    scope = None if all_namespaces else namespace or kube.namespace
     try:
-        if not name:
-            found = list_incidents(kube, None if all_namespaces else home)
-        elif one := get_incident(kube, home, name):
-            found = [one]
-        else:
-            raise ToolError(f"there is no incident {name!r} in the namespace {home!r}")
+        if name and scope:
+            if (one := get_incident(kube, scope, name)) is None:
+                raise ToolError(f"there is no incident {name!r} in the namespace {scope!r}")
+            return print(one.to_json()) if as_json else print_incident(one)
+        found = list_incidents(kube, scope)
     except ApiError as error:
         raise ToolError(f"cannot read the incidents: {error}") from None
-    found = [incident for incident in found if start is None or incident.lasted_past(start)]
-    if not found:
-        where = "any namespace" if all_namespaces else f"the namespace {home!r}"
+    bills = [] if as_json and not totals else _bills(kube, scope)
+    if totals:
+        return print(json.dumps(statement_of(found, bills, start, max_rows=sys.maxsize).totals()))
+    bill = statement_of(found, bills, start)
+    if not bill.incidents:
+        where = "any namespace" if all_namespaces else f"the namespace {scope!r}"
         print(f"No incidents in {where}{f' in the last {since}' if since else ''}.", file=sys.stderr)
-    elif as_json:
-        print(*(incident.to_json() for incident in found), sep="\n")
-    elif name:
-        print_incident(found[0])
-    else:
-        print_incidents(found)
+    if as_json:
+        sys.stdout.writelines(f"{one.to_json()}\n" for one in found if one.lasted_past(start))
+    elif bill.incidents or bill.lost or bill.held:
+        print_incidents(bill, suspects_among(found, bills, now))
+    return None
+
+
+def _bills(kube: "Kube", scope: str | None) -> "list[GpuBill]":
+    from poll_pipeline.bill.statement import WITHOUT_BILLS
+    from poll_pipeline.kube.client import ApiError
+    from poll_pipeline.kube.incidents import list_bills
+
+    try:
+        return list(list_bills(kube, scope))
+    except ApiError as error:
+        print(f"{WITHOUT_BILLS}: {error}", file=sys.stderr)
+        return []
 
 
 def seconds_in(duration: str, option: str) -> float:

@@ -7,9 +7,10 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from http import HTTPStatus
 
+from poll_pipeline.bill.statement import WITHOUT_BILLS
 from poll_pipeline.daemon.messages import HttpError
 from poll_pipeline.kube.client import ApiError, Kube
-from poll_pipeline.kube.incidents import IncidentsUnavailableError, get_incident, list_stored
+from poll_pipeline.kube.incidents import IncidentsUnavailableError, get_incident, list_bills, list_stored
 from poll_pipeline.model.incident import Incident, newest_first
 from poll_pipeline.model.stacks import with_stacks_cut
 from poll_pipeline.sources.background_probe import in_background
@@ -50,7 +51,7 @@ class IncidentReader:
         started = time.monotonic()
         try:
             stored = list_stored(self._kube, self._scope)
-            self._listing = IncidentListing(newest_first(_brief(s.incident) for s in stored if s.incident))
+            self._listing = self._with_bills(newest_first(_brief(s.incident) for s in stored if s.incident))
         except IncidentsUnavailableError:
             self._listing = IncidentListing(
                 problem="Incidents are off. The chart value is incidents.enabled."
@@ -59,6 +60,12 @@ class IncidentReader:
             self._listing = self._listing._replace(problem=f"The incidents cannot be read now: {error}")
         finally:
             self._due = started + max(_LEAST_PAUSE_SECONDS, (time.monotonic() - started) / _MOST_SHARE)
+
+    def _with_bills(self, incidents: list[Incident]) -> IncidentListing:
+        try:
+            return IncidentListing(incidents, bills=list(list_bills(self._kube, self._scope)))
+        except ApiError as error:
+            return IncidentListing(incidents, f"{WITHOUT_BILLS}: {error}")
 
 
 def _brief(incident: Incident) -> Incident:

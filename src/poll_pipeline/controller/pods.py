@@ -1,5 +1,6 @@
 """What the controller keeps of a pod. A whole one can take 50 kB as Python objects."""
 
+import json
 import sys
 import time
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from poll_pipeline.publishing.published import (
     read_publication,
 )
 from poll_pipeline.settings import ANNOTATION_PREFIX
+from poll_pipeline.util.digests import digest
 from poll_pipeline.verdict import ENDINGS, Status, Verdict
 
 # A field's name, and what to keep of its value: None for all of it.
@@ -45,7 +47,7 @@ _POD: _Shape = {
     ),
     "spec": _whole("nodeName restartPolicy terminationGracePeriodSeconds")
     | {"containers": _CONTAINER, "initContainers": _CONTAINER},
-    "status": _whole("phase reason conditions")
+    "status": _whole("phase reason conditions startTime")
     | {"containerStatuses": _CONTAINER_STATUS, "initContainerStatuses": _CONTAINER_STATUS},
 }
 _ANNOTATIONS = (
@@ -92,6 +94,8 @@ class SeenPod(Pod):
     requested_gpus: int
     # By the monotonic clock.
     seen_at: float
+    # A digest of what it runs.
+    program: str | None = None
 
     @property
     def is_on_a_node(self) -> bool:
@@ -117,7 +121,16 @@ def see(raw: Json) -> SeenPod:
         word=GangAnnotation.of(word) if word else None,
         requested_gpus=whole.gpus,
         seen_at=time.monotonic(),
+        program=_program(whole),
     )
+
+
+def _program(pod: Pod) -> str | None:
+    """None if it names no command: one image can serve many jobs."""
+    parts = [
+        [spec.get(part) for part in ("image", "command", "args", "env")] for spec in pod.spec["containers"]
+    ]
+    return digest(json.dumps(parts)) if any(command or args for _, command, args, _ in parts) else None
 
 
 def _trimmed(value: Any, shape: _Shape | None) -> Any:

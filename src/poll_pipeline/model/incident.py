@@ -1,12 +1,10 @@
-"""The record of one stall or death, and what several add up to. It is stored: fields are only ever added."""
+"""The record of one stall or death. It is stored: fields are only ever added."""
 
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from datetime import datetime
 from enum import StrEnum
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from pydantic import AwareDatetime, TypeAdapter
 
@@ -33,6 +31,14 @@ class RecoveryStep:
     message: str
     # The key under which recovery counts the job's attempts.
     job: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class GpuChange:
+    """From `time` on, the job held this many of the incident's GPUs. It is a mean where changes were merged."""
+
+    time: AwareDatetime
+    gpus: float
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -68,6 +74,11 @@ class Incident:
     # Both are 0 without a restart, or where the log shows no steps.
     repeated_steps: int = 0
     repeated_seconds: float = 0.0
+    # What that work cost, less what the bill already has for its time.
+    repeated_gpu_hours: float = 0.0
+    gpu_changes: tuple[GpuChange, ...] = ()
+    # A digest of what its pod runs, which a job that is submitted again keeps.
+    program: str | None = None
 
     @property
     def is_open(self) -> bool:
@@ -87,8 +98,16 @@ class Incident:
         gang = self.verdict.gang
         return gang.stacks if gang and gang.stacks else self.verdict.evidence.stacks
 
-    def lasted_past(self, moment: datetime) -> bool:
-        return self.ended_at is None or self.ended_at >= moment
+    def holdings(self) -> Iterator[tuple[float, float, float]]:
+        """The start, the end and the GPUs of each span from `stopped_at` to `counted_until`."""
+        start, gpus = self.stopped_at, float(self.gpus)
+        for change in (*self.gpu_changes, GpuChange(self.counted_until, 0)):
+            if (end := min(change.time, self.counted_until)) > start:
+                yield start.timestamp(), end.timestamp(), gpus
+            start, gpus = max(start, end), change.gpus
+
+    def lasted_past(self, moment: float) -> bool:
+        return self.ended_at is None or self.ended_at.timestamp() >= moment
 
     def to_json(self) -> str:
         return incident_adapter().dump_json(self).decode()
@@ -104,28 +123,3 @@ def incident_adapter() -> TypeAdapter[Incident]:
 
 def newest_first(incidents: Iterable[Incident]) -> list[Incident]:
     return sorted(incidents, key=lambda incident: (incident.found_at, incident.name), reverse=True)
-
-
-Grouping = Literal["cause", "owner", "node"]
-GROUPINGS: tuple[Grouping, ...] = ("cause", "owner", "node")
-
-
-class Total(NamedTuple):
-    # An owner has its namespace in front. None for the incidents that name no node.
-    key: str | None
-    incidents: int
-    seconds: float
-    gpu_hours: float
-
-
-def totals(incidents: Iterable[Incident], by: Grouping) -> list[Total]:
-    """The costliest first."""
-    groups: dict[str | None, list[Incident]] = defaultdict(list)
-    for incident in incidents:
-        key = f"{incident.namespace}/{incident.owner}" if by == "owner" else getattr(incident, by)
-        groups[key].append(incident)
-    found = (
-        Total(key, len(group), sum(one.seconds for one in group), sum(one.gpu_hours for one in group))
-        for key, group in groups.items()
-    )
-    return sorted(found, key=lambda total: (-total.gpu_hours, -total.seconds, total.key or ""))

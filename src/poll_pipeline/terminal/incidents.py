@@ -8,7 +8,10 @@ from itertools import zip_longest
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from poll_pipeline.model.incident import GROUPINGS, Incident, totals
+from poll_pipeline.bill.charges import is_wait
+from poll_pipeline.bill.statement import Statement, Table
+from poll_pipeline.bill.suspects import SuspectNode
+from poll_pipeline.model.incident import Incident
 from poll_pipeline.model.series import AGES, Series, Trace
 from poll_pipeline.model.stacks import MOST_FRAMES
 from poll_pipeline.terminal.stacks import render_stacks
@@ -18,26 +21,28 @@ from poll_pipeline.verdict import Signal, SignalState
 _NONE = "-"
 # In a pipe each frame stays on one line, for grep.
 _WIDTH = 1000
-_MOST_TOTALS, _TRACE_WIDTH = 10, 60
+_TRACE_WIDTH = 60
 _MARKS = {SignalState.ADVANCING: "#", SignalState.WEAK: "+", SignalState.FLAT: "."}
 
 
-def print_incidents(incidents: Sequence[Incident]) -> None:
+def print_incidents(bill: Statement, suspects: Iterable[SuspectNode] = ()) -> None:
     headings = ("NAMESPACE", "NAME", "FOUND", "CAUSE", "CULPRIT", "NODE", "LASTED", "GPU-HOURS", "ENDING")
-    parts: list[RenderableType] = [_table([headings, *map(_row, incidents)])]
-    # The totals of one incident would only repeat its row.
-    for by in GROUPINGS if len(incidents) > 1 else ():
-        found = totals(incidents, by)
-        rows = [
-            (total.key or _NONE, str(total.incidents), _span(total.seconds), f"{total.gpu_hours:.2f}")
-            for total in found[:_MOST_TOTALS]
-        ]
-        more = [(f"and {len(found) - len(rows)} more",)] if len(found) > len(rows) else []
-        parts.append(_table([(by.upper(), "INCIDENTS", "LASTED", "GPU-HOURS"), *rows, *more]))
-    still_open, lost = sum(one.is_open for one in incidents), sum(one.gpu_hours for one in incidents)
-    _print(
-        [*parts, Text(f"{count(len(incidents), 'incident')}, {still_open} open, {lost:,.2f} GPU-hours lost.")]
+    incidents = bill.incidents
+    listed = [_table([headings, *map(_row, incidents)])] if incidents else []
+    still_open = sum(one.is_open for one in incidents)
+    lines = (
+        *(f"Suspect node {printable(suspect.node)}: {suspect.summary}" for suspect in suspects),
+        f"{count(len(incidents), 'incident')}, {still_open} open, {bill.hours(bill.lost)} GPU-hours lost.",
+        *bill.notes,
     )
+    _print([*listed, *(_table(_totals(bill, table)) for table in bill.tables), Text("\n".join(lines))])
+
+
+def _totals(bill: Statement, table: Table) -> Iterator[tuple[str, ...]]:
+    shares = any(row.share is not None for row in table.rows)
+    yield table.by.upper(), "GPU-HOURS", "OF-HELD" if shares else ""
+    for row in table.rows:
+        yield row.name or _NONE, bill.hours(row.gpu_hours), "" if row.share is None else f"{row.share:.1%}"
 
 
 def print_incident(incident: Incident) -> None:
@@ -76,7 +81,10 @@ def _facts(incident: Incident) -> Iterator[tuple[str, str]]:
         yield "Open:", f"still at {_time(incident.counted_until)}, {lasted}"
     else:
         yield "Ended:", f"{_time(incident.counted_until)}, {lasted}: {incident.ending}"
-    yield "Lost:", f"{incident.gpu_hours:,.2f} GPU-hours"
+    yield "Waited:" if is_wait(incident) else "Lost:", f"{incident.gpu_hours:,.2f} GPU-hours"
+    if incident.repeated_steps or incident.repeated_seconds:
+        work = f"{count(incident.repeated_steps, 'step')}, {describe_duration(incident.repeated_seconds)}"
+        yield "Repeated:", f"{work}, {incident.repeated_gpu_hours:,.2f} GPU-hours more"
 
 
 def _signals(series: Series) -> Iterator[tuple[str, ...]]:
@@ -108,7 +116,7 @@ def _row(incident: Incident) -> tuple[str, ...]:
         incident.namespace,
         incident.name,
         _time(incident.found_at),
-        incident.cause,
+        f"wait:{incident.cause}" if is_wait(incident) else incident.cause,
         incident.culprit or _NONE,
         incident.node or _NONE,
         _span(incident.seconds),

@@ -8,6 +8,7 @@ from importlib.resources import files
 from typing import TYPE_CHECKING
 from urllib.parse import quote, urlencode
 
+from poll_pipeline.bill.charges import is_wait
 from poll_pipeline.daemon.messages import Answer
 from poll_pipeline.model.stacks import describe_stack
 from poll_pipeline.model.step_figures import StepFigures
@@ -59,6 +60,7 @@ def _environment() -> "Environment":
     environment.globals.update(url=_url, count=count, STALLS=STALLS, Status=Status, charts=charts)
     environment.filters.update(
         tone=tone_of,
+        is_wait=is_wait,
         stacks=stacks_of,
         steps=StepFigures.of,
         sentence=describe_stack,

@@ -6,15 +6,15 @@ from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 from typing import Generic, NamedTuple, TypeVar
 
+from poll_pipeline.bill.statement import Statement, statement_of, suspects_among
 from poll_pipeline.daemon.access import Gatekeeper, Visitor
 from poll_pipeline.daemon.messages import Answer, HttpError, Request, plain
 from poll_pipeline.daemon.recent import RecentResults
-from poll_pipeline.model.incident import GROUPINGS, Incident, totals
 from poll_pipeline.verdict import WORST_FIRST, Status
 from poll_pipeline.web.charts import chart_of
 from poll_pipeline.web.jobs import JobView, Tone, blind_spots, fleet_totals, jobs_of, rank_grid, tone_of
 from poll_pipeline.web.rendering import STATIC_TYPES, render, static_file
-from poll_pipeline.web.source import FleetSource
+from poll_pipeline.web.source import FleetSource, IncidentListing
 
 _T = TypeVar("_T")
 _ROWS = 50
@@ -60,9 +60,11 @@ class Site:
             raise HttpError(HTTPStatus.BAD_REQUEST, f"A status is one of: {', '.join(Status)}.")
         visitor = self._visitor(request, query["namespace"])
         jobs, listing = self._jobs(), self._source.incidents()
-        present = {job.namespace for job in jobs} | {incident.namespace for incident in listing.incidents}
+        present = {job.namespace for job in jobs} | listing.namespaces
         visible = visitor.among({query["namespace"]} if query["namespace"] else present)
         jobs = [job for job in jobs if job.namespace in visible]
+        listing = listing.only(visible)
+        bill = _bill("7d", listing)
         text = query["q"].strip().lower()
         found = [
             job
@@ -78,7 +80,9 @@ class Site:
             totals=fleet_totals(jobs),
             blind_spots=blind_spots(jobs),
             jobs=_paged(found, query["page"]),
-            incidents=_within("7d", [one for one in listing.incidents if one.namespace in visible]),
+            bill=bill,
+            incidents=bill.incidents,
+            suspects=suspects_among(listing.incidents, listing.bills, datetime.now(UTC).timestamp()),
             problem=listing.problem,
         )
 
@@ -111,9 +115,10 @@ class Site:
             raise HttpError(HTTPStatus.BAD_REQUEST, f"`since` is one of: {', '.join(_PERIODS)}.")
         visitor = self._visitor(request, query["namespace"])
         listing = self._source.incidents()
-        present = {incident.namespace for incident in listing.incidents}
+        present = listing.namespaces
         visible = visitor.among({query["namespace"]} if query["namespace"] else present)
-        incidents = _within(period, [one for one in listing.incidents if one.namespace in visible])
+        bill = _bill(period, listing.only(visible))
+        incidents = bill.incidents
         return render(
             "incidents.html",
             query=query | {"since": period},
@@ -121,7 +126,7 @@ class Site:
             periods=_PERIODS,
             incidents=incidents,
             page=_paged(incidents, query["page"]),
-            totals={by: totals(incidents, by) for by in GROUPINGS},
+            bill=bill,
             problem=listing.problem,
         )
 
@@ -146,9 +151,9 @@ def _query(request: Request, *names: str) -> dict[str, str]:
     return {name: given.get(name, [""])[-1] for name in names}
 
 
-def _within(period: str, incidents: list[Incident]) -> list[Incident]:
-    span, now = _PERIODS[period], datetime.now(UTC)
-    return [incident for incident in incidents if span is None or incident.lasted_past(now - span)]
+def _bill(period: str, listing: IncidentListing) -> Statement:
+    since = (datetime.now(UTC) - span).timestamp() if (span := _PERIODS[period]) else -math.inf
+    return statement_of(listing.incidents, listing.bills, since, decimals=1, max_rows=5)
 
 
 def _paged(rows: Sequence[_T], wanted: str) -> Paged[_T]:

@@ -1,8 +1,9 @@
 """What the page is drawn from."""
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple, Protocol, Self
 
+from poll_pipeline.bill.record import GpuBill
 from poll_pipeline.gangs import GangVerdict
 from poll_pipeline.model.incident import Incident
 from poll_pipeline.model.series import Series
@@ -38,6 +39,17 @@ class IncidentListing(NamedTuple):
     incidents: Sequence[Incident] = ()
     # Why they are missing or out of date, as a sentence.
     problem: str | None = None
+    bills: Sequence[GpuBill] = ()
+
+    @property
+    def namespaces(self) -> set[str]:
+        return {one.namespace for one in self.incidents} | {bill.namespace for bill in self.bills}
+
+    def only(self, namespaces: Container[str]) -> Self:
+        return self._replace(
+            incidents=[one for one in self.incidents if one.namespace in namespaces],
+            bills=[bill for bill in self.bills if bill.namespace in namespaces],
+        )
 
 
 class FleetSource(Protocol):

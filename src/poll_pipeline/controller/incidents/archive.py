@@ -10,7 +10,7 @@ from typing import NamedTuple
 from poll_pipeline.controller.incidents.ledger import TrackedIncident
 from poll_pipeline.controller.incidents.size import cut_to_size
 from poll_pipeline.kube.client import ApiError, Kube
-from poll_pipeline.kube.incidents import delete_incident, list_stored, write_incident
+from poll_pipeline.kube.incidents import INCIDENTS, delete_stored, list_stored, write_incident
 from poll_pipeline.model.incident import Incident
 from poll_pipeline.model.pod import seconds
 from poll_pipeline.publishing.outbox import DeliveryError, Outbox
@@ -38,19 +38,22 @@ class Archive:
     def __init__(self, kube: Kube, scope: str | None, keeper: str, retention: Retention) -> None:
         self.outbox = Outbox("incident")
         self.leading: Callable[[], bool] = lambda: False
+        self.retention = retention
+        # They mark what this release keeps.
+        self.labels, self.selector = {_KEEPER_LABEL: keeper}, f"{_KEEPER_LABEL}={keeper}"
         self._kube = kube
         self._scope = scope
-        self._keeper = keeper
-        self._retention = retention
         # When each ended, or None while it is open, by namespace and name. Whole records would not fit in memory.
         self._ends: dict[str, dict[str, float | None]] = defaultdict(dict)
+
+    def __contains__(self, key: object) -> bool:
+        """Whether the incident with that namespace and name is kept."""
+        return isinstance(key, tuple) and key[1] in self._ends.get(key[0], ())
 
     def load(self) -> Iterator[tuple[Incident, str]]:
         """Each stored incident, and what the webhook was told of it. Raises ApiError."""
         self._ends.clear()
-        for metadata, status, found in list_stored(
-            self._kube, self._scope, f"{_KEEPER_LABEL}={self._keeper}"
-        ):
+        for metadata, status, found in list_stored(self._kube, self._scope, self.selector):
             end = _end(found) if found else seconds(metadata["creationTimestamp"])
             self._ends[metadata["namespace"]][metadata["name"]] = end
             if found:
@@ -71,7 +74,7 @@ class Archive:
         for namespace, ends in list(self._ends.items()):
             ended = sorted((end, name) for name, end in ends.items() if end is not None)
             for end, name in ended:
-                wanted = len(ends) <= self._retention.max_count and now - end <= self._retention.max_age
+                wanted = len(ends) <= self.retention.max_count and now - end <= self.retention.max_age
                 if wanted or self.outbox.pending >= 2 * _MOST_WAITING:
                     break
                 del ends[name]
@@ -85,15 +88,14 @@ class Archive:
         if incident.name in ends:
             return True
         ahead = sum(end is None or (own is not None and end >= own) for end in ends.values())
-        return ahead < self._retention.max_count and (own is None or now - own <= self._retention.max_age)
+        return ahead < self.retention.max_count and (own is None or now - own <= self.retention.max_age)
 
     def _write(self, entry: TrackedIncident, incident: Incident, told: str) -> None:
         if not self.leading():
             return
         try:
-            with _as_delivery("store"):
-                labels, status = {_KEEPER_LABEL: self._keeper}, {_TOLD: told} if told else {}
-                write_incident(self._kube, cut_to_size(incident), labels, status)
+            with as_delivery("store an incident"):
+                write_incident(self._kube, cut_to_size(incident), self.labels, {_TOLD: told} if told else {})
         except DeliveryError as error:
             if not error.retry:
                 entry.stored = incident, told
@@ -101,8 +103,8 @@ class Archive:
         entry.stored = incident, told
 
     def _delete(self, namespace: str, name: str) -> None:
-        with _as_delivery("delete"):
-            delete_incident(self._kube, namespace, name)
+        with as_delivery("delete an incident"):
+            delete_stored(self._kube, INCIDENTS, namespace, name)
 
 
 def _end(incident: Incident) -> float | None:
@@ -121,9 +123,9 @@ def _is_stale(entry: TrackedIncident) -> bool:
 
 
 @contextmanager
-def _as_delivery(verb: str) -> Iterator[None]:
+def as_delivery(action: str) -> Iterator[None]:
     try:
         yield
     except ApiError as error:
         refused = error.status in (400, 404, 413, 422) or any(words in str(error) for words in _REFUSALS)
-        raise DeliveryError(f"cannot {verb} an incident: {error}", retry=not refused) from None
+        raise DeliveryError(f"cannot {action}: {error}", retry=not refused) from None

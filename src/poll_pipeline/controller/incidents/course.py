@@ -47,6 +47,7 @@ def opened(
         counted_until=_moment(found),
         gpu_hours=0.0,
         verdict=verdict,
+        program=pod.program,
     )
     return _counted(_standing_on(incident, verdict), found)
 
@@ -198,8 +199,7 @@ def _ended(incident: Incident, ending: Ending, at: float) -> Incident:
 
 
 def _counted(incident: Incident, until: float) -> Incident:
-    incident = replace(incident, counted_until=_moment(max(until, incident.counted_until.timestamp())))
-    return replace(incident, gpu_hours=round(incident.gpus * incident.seconds / 3600, 3))
+    return replace(incident, counted_until=_moment(max(until, incident.counted_until.timestamp())))
 
 
 def _moment(at: float) -> datetime:

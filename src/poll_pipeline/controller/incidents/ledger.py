@@ -1,7 +1,6 @@
 """The incidents that are open or have just ended, as the leader follows them. No clock and no I/O."""
 
 import math
-from collections import Counter
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -44,13 +43,10 @@ class TrackedIncident:
 
 
 class Ledger:
-    def __init__(self, keeper: str, lost: Counter[str], now: float) -> None:
-        """`lost` gets the GPU-seconds by namespace. Those of an incident found before `now` count from `now`."""
+    def __init__(self, keeper: str) -> None:
         # By the incident's namespace and name.
         self.entries: dict[tuple[str, str], TrackedIncident] = {}
         self._keeper = keeper
-        self._lost = lost
-        self._began = now
         self._latest: dict[Subject, TrackedIncident] = {}
         self._recorded_until: dict[Subject, float] = {}
         # The uids of the deleted pods whose death has been weighed.
@@ -66,7 +62,7 @@ class Ledger:
         entry = TrackedIncident(incident, told=told, queued=told, stored=(incident, told))
         entry.series_of = incident.series.uid if incident.series else None
         rival = self._latest.get(subject)
-        if rival and rival.stored is None and incident.lasted_past(rival.incident.found_at):
+        if rival and rival.stored is None and incident.lasted_past(rival.incident.found_at.timestamp()):
             del self.entries[_key(rival.incident)]
             rival = None
         self.entries[_key(incident)] = entry
@@ -142,8 +138,6 @@ class Ledger:
             return last
         after = self._recorded_until.get(subject, -math.inf)
         incident = course.opened(subject, members, trouble, self._keeper, after, now)
-        if incident.found_at.timestamp() >= self._began:
-            self._lost[subject.namespace] += round(incident.gpus * incident.seconds)
         entry = self.entries[_key(incident)] = self._latest[subject] = TrackedIncident(incident)
         return entry
 
@@ -155,10 +149,6 @@ class Ledger:
         if incident.ending == Ending.DELETED and entry.removal:
             incident = replace(incident, ending=entry.removal.value)
         entry.incident, entry.members, entry.removal = incident, members, course.removal(members)
-        since = max(before.counted_until.timestamp(), self._began)
-        self._lost[incident.namespace] += round(
-            incident.gpus * max(0, incident.counted_until.timestamp() - since)
-        )
         self._note_end(subject_of(incident), incident)
 
     def _note_end(self, subject: Subject, incident: Incident) -> None:

@@ -1,15 +1,10 @@
 """The leader's task that follows incidents. With nowhere to keep them, it still counts them and tells of gangs."""
 
 import logging
-import math
 import time
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
 
-from prometheus_client.core import CounterMetricFamily, Metric
-from prometheus_client.registry import Collector
-
+from poll_pipeline.controller.bill.biller import Biller
 from poll_pipeline.controller.incidents.archive import Archive, Retention
 from poll_pipeline.controller.incidents.gang_advisories import GangAdvisories
 from poll_pipeline.controller.incidents.gang_messages import GangMessages
@@ -22,11 +17,9 @@ from poll_pipeline.util.digests import digest
 
 _log = logging.getLogger(__name__)
 _MOST_UNWRITTEN, _SERIES_TRIES = 2000, 3
-# Namespaces come and go. By then the last increase of one that has no pods has long been scraped.
-_NAMESPACE_SECONDS = 3600.0
 
 
-class IncidentTask(Collector):
+class IncidentTask:
     def __init__(self, retention: Retention | None, context: TaskContext) -> None:
         self._context = context
         self._keeper = digest(context.namespace, retention and retention.release)
@@ -35,15 +28,13 @@ class IncidentTask(Collector):
         speaks = context.settings.webhook_gangs and sinks.outboxes
         self._messages = GangMessages(sinks, interval) if speaks else None
         self._advisories = GangAdvisories(sinks, interval) if speaks else None
-        self._lost = Counter[str]()
-        self._namespaces_seen_at: dict[str, float] = {}
         self._term: int | None = None
-        self._ledger = Ledger(self._keeper, self._lost, math.inf)
+        self._ledger = Ledger(self._keeper)
         self._loaded = False
         self._complaint: str | None = None
         context.outboxes.extend([self._archive.outbox] if self._archive else [])
         context.outboxes.extend(sinks.outboxes.values())
-        context.registry.register(self)
+        self._biller = Biller(context, self._keeper, self._archive)
 
     def __call__(self, view: FleetView) -> None:
         if not view.synced:
@@ -52,11 +43,12 @@ class IncidentTask(Collector):
         if self._advisories:
             self._advisories.tell(view, now)
         if view.term != self._term:
-            self._term, self._ledger, self._loaded = view.term, Ledger(self._keeper, self._lost, now), False
+            self._term, self._ledger, self._loaded = view.term, Ledger(self._keeper), False
+            self._biller.begin_term(now)
         archive = self._open_archive(view, now)
         self._ledger.observe(view.members, view.deleted_dead, now)
-        self._keep_counters({member.pod.namespace for member in view.members}, now)
         self._note_decisions(now)
+        self._biller.observe(view, self._ledger.entries, now)
         unwritten: set[TrackedIncident] = set()
         for entry in self._ledger.entries.values():
             if self._messages and view.leading():
@@ -71,23 +63,6 @@ class IncidentTask(Collector):
             archive.prune(now)
         self._ledger.forget_old(now, unwritten)
 
-    def collect(self) -> Iterator[Metric]:
-        lost = CounterMetricFamily(
-            "poll_pipeline_gpu_seconds_lost", "GPU time held by stalled or dead jobs.", labels=["namespace"]
-        )
-        for namespace, seconds in dict(self._lost).items():
-            lost.add_metric([namespace], seconds)
-        yield lost
-
-    def _keep_counters(self, namespaces: set[str], now: float) -> None:
-        # A series that starts above 0 would show Prometheus no increase.
-        self._lost.update(dict.fromkeys(namespaces, 0))
-        seen_at = self._namespaces_seen_at
-        seen_at |= dict.fromkeys(namespaces, now)
-        for namespace in list(self._lost):
-            if now - seen_at.setdefault(namespace, now) > _NAMESPACE_SECONDS:
-                del self._lost[namespace], seen_at[namespace]
-
     def _open_archive(self, view: FleetView, now: float) -> Archive | None:
         """Nothing is written until what is there has been read, or a restart would make duplicates."""
         if self._archive is None:
@@ -97,12 +72,14 @@ class IncidentTask(Collector):
             try:
                 for incident, told in self._archive.load():
                     self._ledger.adopt(incident, told, now)
+                    self._biller.note_stored(incident)
             except ApiError as error:
                 if str(error) != self._complaint:
                     _log.warning("incidents are not kept for now: %s", error)
                 self._complaint = str(error)
                 return None
             self._loaded, self._complaint = True, None
+        self._biller.load(self._ledger.entries, now)
         return self._archive
 
     def _note_decisions(self, now: float) -> None:

@@ -1,0 +1,131 @@
+"""Nodes on which several unrelated jobs have failed in a way that a node can cause."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from poll_pipeline.model.incident import Ending, Incident
+from poll_pipeline.model.reasons import Reason, Trait, has_trait
+from poll_pipeline.model.stacks import RANK_WAITS
+from poll_pipeline.util.formatting import count
+from poll_pipeline.verdict import STALLS, FailureKind
+
+MIN_JOBS, SUSPECT_DAYS = 3, 7
+_COLLECTIVE = "collective"
+# Jobs that fail on this many nodes within this time of each other have met an outage of something shared.
+_OUTAGE_NODES, _OUTAGE_SECONDS = 3, 300.0
+# A number, a version, a hash, or the suffix that Kubernetes generates, which has no vowels.
+_SERIAL = re.compile(r"[a-z]?\d+|.*\d[a-z].*|[a-f\d]{6,}|[bcdfghj-np-tv-xz\d]{5}")
+
+
+@dataclass(frozen=True, slots=True)
+class NodeFailure:
+    """It is stored: fields are only ever added."""
+
+    node: str
+    time: float
+    # `hardware`, `network` or `collective`.
+    kind: str
+    namespace: str
+    owner: str
+    program: str | None = None
+
+
+class SuspectNode(NamedTuple):
+    node: str
+    jobs: int
+    kinds: tuple[str, ...]
+
+    @property
+    def summary(self) -> str:
+        return (
+            f"{count(self.jobs, 'unrelated job')} failed there in the last {SUSPECT_DAYS} days "
+            f"({', '.join(self.kinds)})."
+        )
+
+
+def node_failure_of(incident: Incident) -> NodeFailure | None:
+    """None unless the culprit's node may be to blame."""
+    if not (incident.node and (kind := _kind(incident))):
+        return None
+    found_at = incident.found_at.timestamp()
+    return NodeFailure(incident.node, found_at, kind, incident.namespace, incident.owner, incident.program)
+
+
+def suspect_nodes(failures: Iterable[NodeFailure], now: float) -> list[SuspectNode]:
+    """Those with the most jobs first."""
+    recent = sorted((one for one in failures if now - one.time <= SUSPECT_DAYS * 86400), key=_time)
+    by_node: dict[str, list[NodeFailure]] = defaultdict(list)
+    for failure in recent:
+        if not _is_part_of_outage(failure, recent):
+            by_node[failure.node].append(failure)
+    found = (
+        SuspectNode(node, _unrelated_jobs(own), tuple(sorted({failure.kind for failure in own})))
+        for node, own in by_node.items()
+    )
+    return sorted((one for one in found if one.jobs >= MIN_JOBS), key=lambda one: (-one.jobs, one.node))
+
+
+def _kind(incident: Incident) -> str | None:
+    verdict = incident.verdict
+    if has_trait(incident.cause, Trait.HARDWARE):
+        return FailureKind.HARDWARE.value
+    if verdict.status in STALLS:
+        # The failure in a stall's verdict is that of an earlier run.
+        hung = incident.cause == Reason.COLLECTIVE_HANG and incident.ending != Ending.RESUMED
+        return _COLLECTIVE if hung and _culprit_waits(incident) in (None, True) else None
+    kind = verdict.failure and verdict.failure.kind
+    if kind in (FailureKind.HARDWARE, FailureKind.NETWORK):
+        return str(kind)
+    return _COLLECTIVE if kind is FailureKind.HANG and _culprit_waits(incident) else None
+
+
+def _culprit_waits(incident: Incident) -> bool | None:
+    """Whether the culprit waits in a collective or for its GPU, and not in the job's code. None if unseen."""
+    verdict = incident.verdict
+    ranks = (
+        verdict.gang and verdict.gang.culprit_rank,
+        verdict.evidence.ranks and verdict.evidence.ranks.culprit,
+        verdict.failure and verdict.failure.rank,
+    )
+    rank = next((rank for rank in ranks if rank is not None), None)
+    waits = [stack.wait for stack in incident.stacks if rank is None or rank in stack.ranks]
+    return all(wait in RANK_WAITS for wait in waits) if waits else None
+
+
+def _time(failure: NodeFailure) -> float:
+    return failure.time
+
+
+def _is_part_of_outage(failure: NodeFailure, by_time: Sequence[NodeFailure]) -> bool:
+    if failure.kind == FailureKind.HARDWARE:
+        return False
+    first = bisect_left(by_time, failure.time - _OUTAGE_SECONDS, key=_time)
+    last = bisect_right(by_time, failure.time + _OUTAGE_SECONDS, key=_time)
+    nodes = Counter(other.node for other in by_time[first:last] if other.kind == failure.kind)
+    return len(nodes) >= _OUTAGE_NODES and 2 * nodes[failure.node] < nodes.total()
+
+
+def _unrelated_jobs(failures: Iterable[NodeFailure]) -> int:
+    """Jobs of one namespace are related if they run the same program, or one's name begins with the other's."""
+    jobs = {(failure.namespace, _stem(failure.owner), failure.program) for failure in failures}
+    stems = {(namespace, stem) for namespace, stem, _ in jobs}
+    families: list[set[object]] = []
+    for namespace, stem, program in jobs:
+        beginnings = ((namespace, stem[:length]) for length in range(1, len(stem) + 1))
+        marks: set[object] = {beginning for beginning in beginnings if beginning in stems}
+        marks |= {(namespace, program)} if program else set()
+        related = [family for family in families if family & marks]
+        families = [*(family for family in families if not family & marks), marks.union(*related)]
+    return len(families)
+
+
+def _stem(owner: str) -> tuple[str, ...]:
+    """The words of a job's name, without those that tell one run from the next."""
+    first, *rest = re.split("[-_./]", owner.split("/", 1)[-1].lower())
+    return tuple(
+        word.rstrip("0123456789") for word in (first, *(w for w in rest if not _SERIAL.fullmatch(w)))
+    )
