@@ -336,6 +336,10 @@ class Failure:
     frame: Frame | None = None
     rank: int | None = None
     step: int | float | None = None
+    # Of an OOM kill: the name of the largest process, and in bytes the limit and the most that a tick saw.
+    process: str | None = None
+    memory_limit: int | None = None
+    memory_peak: int | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

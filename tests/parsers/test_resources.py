@@ -40,7 +40,7 @@ def read(tmp_path, files, host_pid=None, ticks=1):
     for name, text in files.items():
         (tmp_path / "7" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "7" / name).write_text(text)
-    process = parse_stat(LocalProc().read([f"{os.getpid()}/stat"]).popitem()[1])._replace(pid=7)
+    process = parse_stat(LocalProc().read([f"{os.getpid()}/stat"]).popitem()[1])._replace(pid=7, comm="job")
     proc = LocalProc(str(tmp_path))
     resources = ResourceFiles(proc, host_pid)
     for _ in range(ticks):
@@ -49,8 +49,9 @@ def read(tmp_path, files, host_pid=None, ticks=1):
 
 
 def test_a_container_is_read_through_its_own_view_and_page_cache_is_left_out(tmp_path):
-    assert read(tmp_path, FILES) == Resources(
-        Memory(105, 1000), 1.5, (RunQueueWait(7, 2.5),), Traffic(40, 80)
+    found = read(tmp_path, FILES | {"root/sys/fs/cgroup/memory.events": "oom 3\noom_kill 2\n"})
+    assert found == Resources(
+        Memory(105, 1000), 1.5, (RunQueueWait(7, 2.5),), Traffic(40, 80), oom_kills=2, largest_process="job"
     )
 
 

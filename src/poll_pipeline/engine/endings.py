@@ -6,17 +6,20 @@ from poll_pipeline.engine.finding import Finding, advice
 from poll_pipeline.engine.history import History
 from poll_pipeline.model.reasons import Reason
 from poll_pipeline.model.sample import Readings, Role
+from poll_pipeline.model.signal_names import signal_name
 from poll_pipeline.util.formatting import describe_duration
 from poll_pipeline.verdict import Advisory, Confidence, Exit, SignalState, Status
 
-# Linux's numbers. The watcher may run on a Mac, whose own differ.
-_SIGNAL_NAMES = {
-    1: "HUP", 2: "INT", 4: "ILL", 6: "ABRT", 7: "BUS", 8: "FPE", 9: "KILL", 11: "SEGV", 13: "PIPE", 15: "TERM",
-}  # fmt: skip
 # A line that was read on the tick of the end does not count as one after it.
 _JUST_UNDER = 0.99
-_READ_THE_LOG = advice("Read the end of its log, fix the fault and restart the job.")
-_RAISE_THE_LIMIT = advice("Raise its memory limit or lower its memory use, then restart the job.")
+
+
+def describe_exit(ending: Exit) -> str:
+    if ending.oom_killed:
+        return f"It was killed for lack of memory (exit code {ending.code})"
+    if ending.signal:
+        return f"It was killed by {signal_name(ending.signal)} (exit code {ending.code})"
+    return f"It exited with code {ending.code}"
 
 
 def judge_exit(ending: Exit, *, crash_loop: bool = False) -> Finding:
@@ -28,21 +31,14 @@ def judge_exit(ending: Exit, *, crash_loop: bool = False) -> Finding:
         return Finding(
             Status.DONE, Reason.COMPLETED, Confidence.HIGH, "It exited with code 0.", advisories=advisories
         )
-    if ending.oom_killed:
-        reason, summary = Reason.OOM_KILLED, f"It was killed for lack of memory (exit code {ending.code})."
-    elif ending.signal:
-        known = _SIGNAL_NAMES.get(ending.signal)
-        name = f"SIG{known}" if known else f"signal {ending.signal}"
-        reason, summary = Reason.SIGNAL, f"It was killed by {name} (exit code {ending.code})."
-    else:
-        reason, summary = Reason.EXIT_CODE, f"It exited with code {ending.code}."
+    reason = Reason.OOM_KILLED if ending.oom_killed else Reason.SIGNAL if ending.signal else Reason.EXIT_CODE
+    summary = f"{describe_exit(ending)}."
     if crash_loop:
         reason, summary = (
             Reason.CRASH_LOOP,
             f"{summary} It keeps crashing, and the kubelet waits to restart it.",
         )
-    remedy = _RAISE_THE_LIMIT if ending.oom_killed else _READ_THE_LOG
-    return Finding(Status.DEAD, reason, Confidence.HIGH, summary, remedy=remedy)
+    return Finding(Status.DEAD, reason, Confidence.HIGH, summary)
 
 
 def judge_disruption(disruption: str) -> Finding:

@@ -9,6 +9,7 @@ from poll_pipeline.engine import spans
 from poll_pipeline.engine.advisories import Advisors
 from poll_pipeline.engine.cause import Cause
 from poll_pipeline.engine.clues import Clues, Moment
+from poll_pipeline.engine.first_error import ErrorMemory
 from poll_pipeline.engine.gpu_waits import GpuWaits
 from poll_pipeline.engine.hardware import HardwareHistory
 from poll_pipeline.engine.looks import LookHistory
@@ -51,6 +52,7 @@ class History(Tracks):
     steps: StepMemory = field(default_factory=StepMemory)
     inquiry: Inquiry = field(default_factory=Inquiry)
     hardware: HardwareHistory = field(default_factory=HardwareHistory)
+    errors: ErrorMemory = field(default_factory=ErrorMemory)
     phase: str | None = None
 
     # The latest successful sample, and the span since the one before.

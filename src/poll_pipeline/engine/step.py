@@ -7,7 +7,9 @@ from poll_pipeline.engine import endings, liveness, policy
 from poll_pipeline.engine.blindness import unknown_if_blind
 from poll_pipeline.engine.clues import Moment
 from poll_pipeline.engine.evidence import gather_evidence
+from poll_pipeline.engine.failures import follow_errors, with_failure
 from poll_pipeline.engine.finding import Finding, advice
+from poll_pipeline.engine.first_error import ErrorMemory
 from poll_pipeline.engine.gpu_hangs import with_gpu_waits
 from poll_pipeline.engine.history import History
 from poll_pipeline.engine.progress.advising import with_step_advisories
@@ -50,6 +52,7 @@ def judge(history: History, sample: Sample, settings: Settings) -> tuple[History
         failed = isinstance(readings, Unreadable) and Blindness("all", readings.why, readings.mend)
         evidence = Evidence(blind=(failed,) if failed else ())
 
+    history, finding = with_failure(follow_errors(history, sample, settings), sample, finding)
     if finding.status is Status.DEAD and settings.stacks:
         evidence = replace(evidence, stacks=history.looks.last_stacks)
 
@@ -81,6 +84,7 @@ def judge(history: History, sample: Sample, settings: Settings) -> tuple[History
         step=current_step(history),
         progress=current_progress(history, sample),
         rule=finding.rule,
+        failure=history.errors.death or history.errors.previous,
     )
 
 
@@ -90,7 +94,10 @@ def _history_for(history: History, sample: Sample) -> History:
     renewed = container_id != history.container_id
     if isinstance(sample.readings, Readings) and history.now is not None:
         renewed |= sample.readings.launch != history.launch or sample.readings.clock < history.now.clock
-    return History(container_id=container_id, last_exit=history.last_exit) if renewed else history
+    if not renewed:
+        return history
+    errors = ErrorMemory(previous=history.errors.death or history.errors.previous, text=history.errors.text)
+    return History(container_id=container_id, last_exit=history.last_exit, errors=errors)
 
 
 def _judge_without_readings(sample: Sample) -> Finding:

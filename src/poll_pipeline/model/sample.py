@@ -3,12 +3,14 @@
 A field that is None was not read; one that is `Unreadable` was tried and failed. Neither is ever zero.
 Recordings store samples, so a field is only ever added, last and with a default, and none may hold
 environment values, command-line arguments or log text, nor a path beyond a stack frame's short file name.
+The text of a `LoggedError` is left out when a sample is stored.
 """
 
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from poll_pipeline.model.errors import LoggedError, Position
 from poll_pipeline.model.look import BusySamples, Look
 from poll_pipeline.model.matches import RuleMatches
 from poll_pipeline.model.steps import LogSteps
@@ -214,6 +216,17 @@ class Logs:
     steps: tuple[LogSteps, ...] = ()
     # The newest lines are the end of a Python traceback.
     traceback: bool = False
+    errors: tuple[LoggedError, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class LastLines:
+    """The end of the log of a container that failed `age` seconds ago, and its limit in bytes."""
+
+    logs: Logs
+    age: float = 0.0
+    positions: tuple[Position, ...] = ()
+    memory_limit: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -284,6 +297,10 @@ class Resources:
     rdma: Traffic | Unreadable | None = None
     # Whether each RDMA port is active.
     rdma_ports: dict[str, bool] = field(default_factory=dict)
+    # How many processes of its cgroup the kernel has killed for lack of memory.
+    oom_kills: int | None = None
+    # The name of the process that holds the most memory.
+    largest_process: str | None = None
 
 
 class Presence(StrEnum):
@@ -369,3 +386,5 @@ class Sample:
     membership: Membership | None = None
     # Each of the pod's own settings whose patterns are not in use, and why.
     refused_patterns: tuple[tuple[str, str], ...] = ()
+    # Given once, of the container that `lifecycle.exit` tells of, or else `lifecycle.last_exit`.
+    last_lines: LastLines | None = None

@@ -46,6 +46,11 @@ def parse_throttled(stat: str) -> float:
     raise ParseError("cpu.stat does not count throttling")
 
 
+def parse_oom_kills(text: str) -> int | None:
+    """From memory.events, or in version 1 memory.oom_control."""
+    return _fields(text).get("oom_kill")
+
+
 def _fields(text: str) -> dict[str, int]:
     pairs = (line.partition(" ") for line in text.split("\n"))
     return {name: int(value) for name, _, value in pairs if value.isdecimal() and len(value) <= 20}

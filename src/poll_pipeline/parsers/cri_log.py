@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from datetime import datetime
 from typing import NamedTuple
 
 from poll_pipeline.parsers import ParseError
 
 _RECORD = re.compile(rb"^(\d{4}-\S+) (stdout|stderr) ([PF])(?::\S*)?(?: (.*))?\n", re.MULTILINE)
+_STAMPED = re.compile(rb"(\d{4}-\d\d-\d\dT\S+) (.*)", re.DOTALL)
 _LONGEST_UNFINISHED = 64 << 10
 
 
@@ -31,3 +33,15 @@ def parse_cri_log(data: bytes, unfinished: Mapping[bytes, bytes]) -> CriLines:
         if text or tag == b"F":
             lines.append(b"%s %s\n" % (stamp, text))
     return CriLines(lines, pending)
+
+
+def stamped_entries(data: bytes) -> list[tuple[float, bytes]]:
+    """The time and text of each line, from the form in which the API server gives them."""
+    entries = []
+    for line in re.findall(rb"[^\n]*\n|[^\n]+", data):
+        if match := _STAMPED.fullmatch(line):
+            try:
+                entries.append((datetime.fromisoformat(match[1].decode()).timestamp(), match[2]))
+            except ValueError:
+                continue
+    return entries

@@ -23,6 +23,8 @@ class Stat(NamedTuple):
     num_threads: int
     starttime: int
     rsslim: int
+    # In pages.
+    rss: int = 0
 
     @property
     def ended(self) -> bool:
@@ -49,6 +51,7 @@ def parse_stat(text: str) -> Stat:
             int(field[17]),
             int(field[19]),
             int(field[22]),
+            int(field[21]),
         )
     except (ValueError, IndexError):
         raise ParseError("stat is cut short or malformed") from None

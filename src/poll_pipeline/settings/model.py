@@ -112,6 +112,7 @@ class Settings(BaseSettings):
     stacks: bool = Field(default=True, description="Read a quiet job's stacks, and allow `explain`.")
     sampling: bool = Field(default=True, description="Sample busy threads to find busy waits.")
     early_verdicts: bool = Field(default=True, description="Report a proven hang before the window ends.")
+    keep_error_text: bool = Field(default=True, description="Keep a failure's traceback in its incident.")
 
     log_globs: Globs = Field(default=(), description="Log files, besides the container's log.")
     output_globs: Globs = Field(

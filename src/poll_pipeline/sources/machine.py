@@ -1,6 +1,6 @@
 """What a way of reaching a workload must offer. One collector drives them all, through the same parsers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
@@ -195,6 +195,11 @@ class ContainerLog(Protocol):
         """At most the last `lines` lines of the last `seconds`, each after an RFC 3339 time and a space."""
 
 
+class LogArchive(Protocol):
+    def __call__(self, since: float, max_bytes: int, /) -> Iterable[bytes]:
+        """Chunks of lines like a `ContainerLog`'s, from about that time on. Those without errors may be missing."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Machine:
     proc: Proc
@@ -203,6 +208,7 @@ class Machine:
     gpus: Gpus
     inspector: Inspector | Unreadable = _NO_INSPECTOR
     container_log: ContainerLog | None = None
+    log_archive: LogArchive | None = None
     # Tells from a process's cgroup file whether it is in the container. None: all in sight are.
     in_container: Callable[[str], bool] | None = None
     shared_network: bool = False

@@ -20,6 +20,7 @@ from poll_pipeline.parsers.log_rules import last_line, search_rules
 from poll_pipeline.parsers.log_text import digest_lines, split_lines
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.background_probe import in_background
+from poll_pipeline.sources.collect.log_errors import StreamErrors
 from poll_pipeline.sources.limits import MOST_SEARCHED_BYTES
 
 _CHUNK = 64 << 10
@@ -54,6 +55,7 @@ class Relay:
         self._lock = threading.Lock()
         self._kept, self._size, self._kept_at = bytearray(), 0, 0.0
         self._dropped, self._begun = False, b""
+        self.errors = StreamErrors()
         # The watching starts afresh after a suspension, and a failure must outlast that.
         self._failure: FailureRule | None = None
         self._writing_since, self._held_up_at = math.inf, -math.inf
@@ -102,6 +104,7 @@ class Relay:
             searched=True,
             matches=matches,
             steps=steps,
+            errors=self.errors.take(settings),
         )
 
     def _carry(self) -> None:
@@ -122,6 +125,7 @@ class Relay:
             os.close(self._source)
 
     def _keep(self, data: bytes) -> None:
+        self.errors.add(data)
         with self._lock:
             self._kept += data
             self._dropped |= len(self._kept) > MOST_SEARCHED_BYTES

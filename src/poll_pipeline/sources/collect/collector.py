@@ -49,7 +49,9 @@ class Collector:
         self._cursor = cursor
         self._pid = pid
         self._roles = Roles(machine)
-        self._resources = ResourceFiles(machine.proc, machine.host_pid)
+        self._resources = ResourceFiles(
+            machine.proc, machine.host_pid, same_mounts=machine.own_pid is not None
+        )
         self._sockets = SocketTable(machine.proc)
         self._insides = InsidesReader(machine.proc)
         self._files = FileSignals(machine, cursor)

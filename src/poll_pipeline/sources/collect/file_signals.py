@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from poll_pipeline.logs.errors.scanner import ErrorScanner
 from poll_pipeline.model.sample import TICKS_PER_SECOND, Logs, Outputs, Unreadable
 from poll_pipeline.parsers.fdinfo import may_append
 from poll_pipeline.parsers.stat import Stat
@@ -45,6 +46,8 @@ class FileSignals:
             "the container's log", "check the pod's kubelet"
         )
         self._outputs: BackgroundProbe[_OutputFiles] = BackgroundProbe("the output files", HUNG_MOUNT)
+        self._file_scanners: dict[str, ErrorScanner] = {}
+        self._scanner = ErrorScanner()
         self._started: set[object] = set()
         self._clock_jumped = False
 
@@ -74,7 +77,16 @@ class FileSignals:
             if (fetch := self._machine.container_log) and not only_files:
                 started = boot_time + job_start / TICKS_PER_SECOND if job_start else 0.0
                 self._container_log.start(
-                    partial(read_container_log, fetch, cursor.container_log, listing, settings, started)
+                    partial(
+                        read_container_log,
+                        fetch,
+                        cursor.container_log,
+                        listing,
+                        settings,
+                        started,
+                        self._scanner,
+                        self._machine.log_archive,
+                    )
                 )
                 self._started.add(self._container_log)
         if settings.output_globs and Signal.OUTPUTS not in settings.signals_off:
@@ -149,9 +161,18 @@ class FileSignals:
         own_files = (
             frozenset(file.identity for file in files.find((), fresh, purpose)) if fresh else frozenset()
         )
-        start = JobStart(started, own_files)
+        main = listing.processes.get(cursor.job.pid) if cursor.job else None
+        start = JobStart(started, own_files, ended=cursor.job is not None and (main is None or main.ended))
         read = read_log_files(
-            files, theirs, known, cursor.log_files_read_at, listing, settings, purpose, start
+            files,
+            theirs,
+            known,
+            cursor.log_files_read_at,
+            listing,
+            settings,
+            purpose,
+            start,
+            self._file_scanners,
         )
         return (
             read

@@ -1,20 +1,27 @@
 """Takes what is new from log files and from a container's log."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
 from typing import NamedTuple
 
+from poll_pipeline.logs.errors.scanner import ErrorScanner
 from poll_pipeline.logs.reading import read_steps
+from poll_pipeline.model.errors import LoggedError
 from poll_pipeline.model.sample import Logs, Unreadable
+from poll_pipeline.parsers.cri_log import stamped_entries
 from poll_pipeline.parsers.file_stat import FileInfo
 from poll_pipeline.parsers.log_rules import last_line, merge_matches, search_rules, search_undated
 from poll_pipeline.parsers.log_text import digest_lines, ends_in_traceback, is_ignored, split_lines
 from poll_pipeline.settings import Settings
+from poll_pipeline.sources.collect.log_errors import (
+    MAX_FINAL_BYTES,
+    MAX_GAP_BYTES,
+    errors_in_file,
+    errors_in_gap,
+)
 from poll_pipeline.sources.cursor import FilePosition, StreamPosition
 from poll_pipeline.sources.limits import MOST_SEARCHED_BYTES, MOST_SEARCHED_FILES, MOST_SEARCHED_LINES
-from poll_pipeline.sources.machine import ContainerLog, Files, Listing, LogNews, ReadError, Span
+from poll_pipeline.sources.machine import ContainerLog, Files, Listing, LogArchive, LogNews, ReadError, Span
 
 # A tick takes the end of a flood. That is enough to tell new lines from repeats. The owner's rules get more.
 _MOST_BYTES_OF_A_FILE = 256 << 10
@@ -26,8 +33,9 @@ _BACKLOG_LINES = 300
 _BEGUN_BYTES = 1000
 # Covers the time that a request takes, and clocks that are read in whole seconds.
 _OVERLAP_SECONDS = 5.0
+# A file that is this much older than a dead job's newest may be from another run.
+_LAST_FILES_SECONDS = 60.0
 _OVER_ONE_LUMP = 20_000
-_STAMPED = re.compile(rb"(\d{4}-\d\d-\d\dT\S+) (.*)", re.DOTALL)
 
 
 class JobStart(NamedTuple):
@@ -37,6 +45,8 @@ class JobStart(NamedTuple):
     time: float = 0.0
     # The identities of the files that hold nothing older.
     own_files: frozenset[str] = frozenset()
+    # Its main process has ended, so its files are searched whole for errors.
+    ended: bool = False
 
 
 _ALWAYS_RUNNING = JobStart()
@@ -70,6 +80,7 @@ def read_log_files(
     settings: Settings,
     purpose: str,
     started: JobStart = _ALWAYS_RUNNING,
+    scanners: dict[str, ErrorScanner] | None = None,
 ) -> FileLogs:
     """Files are followed by inode, so a rotated log is not taken for a new one."""
     logs = sorted(
@@ -104,6 +115,10 @@ def read_log_files(
     news: list[tuple[float, list[str]]] = []
     backlog: list[tuple[float, list[str]]] = []
     steps = []
+    errors: list[LoggedError] = []
+    scanners = {} if scanners is None else scanners
+    for identity in scanners.keys() - positions.keys():
+        del scanners[identity]
     for file, span, read in zip(unread, spans, files.read(spans, purpose), strict=True):
         info, again = file.info, max(0, file.offset - span.offset)
         data = read[again:]
@@ -118,6 +133,21 @@ def read_log_files(
             matches.append(search_rules(data, settings, begun=begun, unfinished=unfinished, skipped=cut))
         elif info.mtime >= started.time:
             matches.append(search_undated(read, settings, skipped=cut))
+        if file.dated or info.mtime >= max(started.time, logs[-1].mtime - _LAST_FILES_SECONDS):
+            scanner = scanners.setdefault(info.identity, ErrorScanner())
+            if cut:
+                errors += errors_in_file(
+                    scanner,
+                    files,
+                    gap := _gap(file, span, started),
+                    info.mtime,
+                    listing.wall,
+                    settings,
+                    purpose,
+                )
+                if gap.offset + gap.length < span.offset:
+                    scanner.skip()
+            errors += scanner.read([(info.mtime, data)], listing.wall, settings)
         most = _digested_bytes(file)
         lines = split_lines(data[-most:])
         lines = lines[1:] or lines if cut or len(data) > most else lines
@@ -127,10 +157,24 @@ def read_log_files(
             steps.append(read_steps(lines, [age], settings, size=unseen, backlog=not file.is_news))
     taken = _logs(news, backlog, size, listing, settings)
     return FileLogs(
-        replace(taken, searched=bool(logs), matches=merge_matches(matches), steps=tuple(steps)),
+        replace(
+            taken,
+            searched=bool(logs),
+            matches=merge_matches(matches),
+            steps=tuple(steps),
+            errors=tuple(errors),
+        ),
         positions,
         listing.clock,
     )
+
+
+def _gap(file: _Unread, read: Span, job: JobStart) -> Span:
+    """What is searched for errors, of the bytes before those that were read."""
+    if job.ended:
+        start = max(file.offset, read.offset - MAX_FINAL_BYTES)
+        return Span(read.path, start, read.offset - start)
+    return Span(read.path, file.offset, min(read.offset - file.offset, MAX_GAP_BYTES) if file.is_news else 0)
 
 
 def _digested_bytes(file: _Unread) -> int:
@@ -155,6 +199,8 @@ def read_container_log(
     listing: Listing,
     settings: Settings,
     started: float = 0.0,
+    scanner: ErrorScanner | None = None,
+    archive: LogArchive | None = None,
 ) -> StreamLogs:
     """Lines from before `started`, on the wall clock, are an earlier job's and count for no rule."""
     digested = _MOST_STREAM_LINES if position else _BACKLOG_LINES
@@ -165,7 +211,7 @@ def read_container_log(
         seconds = max(seconds, listing.wall - position.stamp + _OVERLAP_SECONDS)
     data = fetch(seconds=seconds, lines=most)
     stamp, length = (position.stamp, position.length) if position else (0.0, 0)
-    entries = _stamped_entries(data)
+    entries = stamped_entries(data)
     if data.strip() and not entries:
         # The kubelet has already sent status 200 when it finds that it cannot read the log.
         raise ReadError("the kubelet sent a complaint in place of the container's log")
@@ -177,6 +223,12 @@ def read_container_log(
         fresh = [entry for entry in entries if entry[0] > stamp]
     else:
         fresh = [(stamp, entries[taken][1][length:]), *entries[taken + 1 :]]
+    scanner, errors = scanner or ErrorScanner(), []
+    if position and fresh and (data.skipped if isinstance(data, LogNews) else len(fresh) >= most):
+        if archive:
+            errors = errors_in_gap(scanner, archive, max(stamp, started), fresh[0][0], listing.wall, settings)
+        scanner.skip()
+    errors += scanner.read([entry for entry in fresh if entry[0] >= started], listing.wall, settings)
     matches = None
     if settings.has_log_rules:
         skipped = _lost_lines(data, entries, max(stamp, started), known=bool(stamp), most=most)
@@ -200,7 +252,7 @@ def read_container_log(
     ages = [0.0 if moment in grown else listing.wall - moment for moment, redraws in lines for _ in redraws]
     steps = (read_steps(texts, ages, settings, size=size, backlog=not position),) if texts else ()
     return StreamLogs(
-        replace(logs, searched=True, matches=matches, steps=steps),
+        replace(logs, searched=True, matches=matches, steps=steps, errors=tuple(errors)),
         StreamPosition(stamp, length, listing.clock),
     )
 
@@ -233,18 +285,8 @@ def combine(parts: Sequence[Logs | Unreadable | None]) -> Logs | None:
         matches=merge_matches([logs.matches for logs in read]),
         late=any(part is None for part in parts) or any(logs.late for logs in read),
         steps=tuple(steps for logs in read for steps in logs.steps),
+        errors=tuple(error for logs in read for error in logs.errors),
     )
-
-
-def _stamped_entries(data: bytes) -> list[tuple[float, bytes]]:
-    entries = []
-    for line in re.findall(rb"[^\n]*\n|[^\n]+", data):
-        if match := _STAMPED.fullmatch(line):
-            try:
-                entries.append((datetime.fromisoformat(match[1].decode()).timestamp(), match[2]))
-            except ValueError:
-                continue
-    return entries
 
 
 def _whole_lines(text: bytes) -> list[str]:

@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 from poll_pipeline.model.sample import Memory, Resources, RunQueueWait, Traffic, Unreadable
 from poll_pipeline.parsers import ParseError, rdma
-from poll_pipeline.parsers.cgroup import parse_memory, parse_throttled
+from poll_pipeline.parsers.cgroup import parse_memory, parse_oom_kills, parse_throttled
 from poll_pipeline.parsers.mountinfo import cgroup_directory, filesystem_of, parse_mountinfo
 from poll_pipeline.parsers.schedstat import parse_run_queue_wait
 from poll_pipeline.parsers.stat import Stat
 from poll_pipeline.sources.background_probe import attempt
 from poll_pipeline.sources.machine import Proc, ReadError, text_of
+from poll_pipeline.util.formatting import printable
 
 Texts = Mapping[str, str | Unreadable]
 
@@ -39,11 +40,14 @@ class _View(NamedTuple):
     memory_max: str | None = None
     cpu_stat: str | None = None
     rdma: str | None = None
+    oom_kills: str | None = None
 
 
 class ResourceFiles:
-    def __init__(self, proc: Proc, host_pid: int | None = None) -> None:
-        self._proc = proc
+    def __init__(self, proc: Proc, host_pid: int | None = None, *, same_mounts: bool = False) -> None:
+        """`same_mounts`: the watcher sees the workload's /sys, and so can count OOM kills after its end."""
+        self._proc, self._same_mounts = proc, same_mounts
+        self._largest: str | None = None
         self._host_rdma = f"{host_pid}/root{_RDMA}" if host_pid else None
         self._viewer: tuple[int, int] | None = None
         self._view = _View()
@@ -55,11 +59,13 @@ class ResourceFiles:
         live = {(process.pid, process.starttime): process for process in workers if process.state != "Z"}
         if self._viewer not in live:
             self._viewer = min(live, key=lambda key: key[1], default=None)
-            self._view = self._look(self._viewer[0]) if self._viewer else _View()
+            self._view = self._look(self._viewer[0]) if self._viewer else self._view_after_the_end()
+        largest = max(live.values(), key=lambda process: process.rss, default=None)
+        self._largest = printable(largest.comm) if largest else None
         self._busiest = [p.pid for p in heapq.nlargest(_BUSIEST, live.values(), key=lambda p: p.cpu)]
         self._with_rdma = with_rdma
         view = self._view
-        paths = [path for path in (view.memory_stat, view.memory_max, view.cpu_stat) if path]
+        paths = [path for path in (view.memory_stat, view.memory_max, view.cpu_stat, view.oom_kills) if path]
         if with_rdma and view.rdma:
             paths += [f"{view.rdma}/{pattern}" for pattern in rdma.PATTERNS]
         return paths + [f"{pid}/schedstat" for pid in self._busiest]
@@ -68,6 +74,7 @@ class ResourceFiles:
         waits = {pid: attempt(partial(_run_queue_wait, texts, pid)) for pid in self._busiest}
         # Reading the traffic may change the directory.
         ports = rdma.parse_ports(self._rdma_files(texts))
+        kills = texts.get(self._view.oom_kills or "")
         return Resources(
             memory=attempt(lambda: self._memory(texts)) if self._viewer else None,
             throttled=attempt(lambda: parse_throttled(_text(texts, self._view.cpu_stat))),
@@ -76,7 +83,13 @@ class ResourceFiles:
             ),
             rdma=attempt(lambda: self._rdma(texts)) if self._with_rdma else None,
             rdma_ports=ports,
+            oom_kills=parse_oom_kills(kills) if isinstance(kills, str) else None,
+            largest_process=self._largest,
         )
+
+    def _view_after_the_end(self) -> _View:
+        path = self._view.oom_kills
+        return _View(oom_kills=f"self/{path.partition('/')[2]}" if path and self._same_mounts else None)
 
     def _look(self, pid: int) -> _View:
         texts = self._proc.read(["self/cgroup", f"{pid}/cgroup"])
@@ -108,6 +121,8 @@ class ResourceFiles:
             served_by(f"{memory}/memory.max", "cgroup2"),
             served_by(f"{cpu}/cpu.stat", "cgroup", "cgroup2"),
             None if overlaid else served_by(_RDMA, "sysfs"),
+            served_by(f"{memory}/memory.events", "cgroup2")
+            or served_by(f"{memory}/memory.oom_control", "cgroup"),
         )
 
     def _memory(self, texts: Texts) -> Memory:

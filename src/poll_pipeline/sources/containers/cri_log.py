@@ -1,11 +1,15 @@
 """A container's log, read from the node's own files, so that it costs the API server nothing."""
 
+import gzip
 import os
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
+from poll_pipeline.logs.errors.chunks import CHUNK_BYTES, near_errors
 from poll_pipeline.model.pod import Container, Pod
-from poll_pipeline.parsers.cri_log import parse_cri_log
+from poll_pipeline.parsers.cri_log import parse_cri_log, stamped_entries
 from poll_pipeline.sources.machine import LogNews, ReadError
 
 # Of a flood only the end is read.
@@ -17,10 +21,46 @@ _BYTES_OF_A_LINE = 200
 _STATIC_POD_UID = "kubernetes.io/config.mirror"
 
 
-def log_path(pod_logs: Path, pod: Pod, container: Container) -> Path:
+def log_path(pod_logs: Path, pod: Pod, container: Container, previous: bool = False) -> Path:
+    """`previous`: that of its last termination. While it waits to be restarted, that is still the present one."""
+    replaced = previous and (container.last_termination or {}).get("containerID") != container.id
     mirrored = pod.annotations.get(_STATIC_POD_UID, "") if (pod.owner or {}).get("kind") == "Node" else ""
     uid = mirrored if mirrored.isalnum() else pod.uid
-    return pod_logs / f"{pod.namespace}_{pod.name}_{uid}" / container.name / f"{container.restarts}.log"
+    return (
+        pod_logs
+        / f"{pod.namespace}_{pod.name}_{uid}"
+        / container.name
+        / f"{container.restarts - replaced}.log"
+    )
+
+
+def read_archive(path: Path, since: float, max_bytes: int) -> Iterator[bytes]:
+    """A `LogArchive` of a log file and of those that the kubelet has rotated out of it."""
+    try:
+        chunks = near_errors(_records(path, since, max_bytes))
+    except (OSError, EOFError, zlib.error):
+        raise ReadError("the container's log file cannot be read") from None
+    unfinished: dict[bytes, bytes] = {}
+    for chunk in chunks:
+        lines, unfinished = parse_cri_log(chunk, unfinished)
+        yield b"".join(lines)
+
+
+def _records(path: Path, since: float, max_bytes: int) -> Iterator[bytes]:
+    rotated = [file for file in sorted(path.parent.glob(f"{path.name}.*")) if file.suffix != ".tmp"]
+    for file in (*rotated, path):
+        # The kubelet may have compressed or removed it since.
+        with suppress(FileNotFoundError), gzip.open(file) if file.suffix == ".gz" else file.open("rb") as log:
+            while (
+                max_bytes > 0
+                and os.fstat(log.fileno()).st_mtime >= since - 1
+                and (chunk := log.read(CHUNK_BYTES))
+            ):
+                chunk += log.readline()
+                last = stamped_entries(chunk[chunk.rfind(b"\n", 0, -1) + 1 :])
+                if not last or last[0][0] >= since:
+                    max_bytes -= len(chunk)
+                    yield chunk
 
 
 class CriLog:

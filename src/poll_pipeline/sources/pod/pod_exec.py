@@ -2,14 +2,17 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from datetime import UTC, datetime
 from functools import partial
 from weakref import WeakValueDictionary
 
-from poll_pipeline.kube.client import ApiError, Kube, resource_path
+from poll_pipeline.kube.client import ApiError, Kube, Query, resource_path
 from poll_pipeline.kube.exec import ExecEndedError, ExecStream
 from poll_pipeline.kube.feed import PodRecord
+from poll_pipeline.logs.errors.chunks import CHUNK_BYTES, near_errors
 from poll_pipeline.model.pod import Container, Pod
 from poll_pipeline.model.sample import Unreadable
 from poll_pipeline.settings import Settings
@@ -19,7 +22,7 @@ from poll_pipeline.sources.gpu.by_kind import gpus_for
 from poll_pipeline.sources.gpu.nvidia_smi import NvidiaSmi
 from poll_pipeline.sources.gpu.open_devices import OpenDevices
 from poll_pipeline.sources.inspector import ShellInspector
-from poll_pipeline.sources.machine import ChannelClosedError, Gpus, Machine, ReadError, text_of
+from poll_pipeline.sources.machine import ChannelClosedError, Gpus, LogArchive, Machine, ReadError, text_of
 from poll_pipeline.sources.pod import ephemeral
 from poll_pipeline.sources.shell.files import ShellFiles
 from poll_pipeline.sources.shell.proc import MissingToolsError, ShellProc
@@ -29,6 +32,7 @@ _NO_PYTHON = Unreadable(
     "the container has no python3 with which to look inside its processes",
     "use the node agent, or explain --ephemeral-image",
 )
+_MAX_LOG_BYTES, _TAIL_LINES = 16 << 20, 4000
 # A new exec costs its node a tenth of a second of CPU, so a hundred at once would all run into the timeout.
 _OPENING_AT_ONCE, _OPENING_WAIT_SECONDS = 16, 3.0
 # By node, so that a kubelet that hangs holds up only its own pods.
@@ -76,10 +80,32 @@ def _close_if_opened(opening: Future[ExecStream]) -> None:
 def api_log(kube: Kube, pod: Pod, container: str, *, seconds: float | None, lines: int) -> bytes:
     # The kubelet counts sinceSeconds on its own clock, so the watcher's may be wrong.
     since = None if seconds is None else math.ceil(seconds)
+    return _log(kube, pod, {"container": container, "tailLines": lines, "sinceSeconds": since})
+
+
+def api_archive(kube: Kube, pod: Pod, container: Container, previous: bool) -> LogArchive:
+    """The kubelet serves nothing from before the log's last rotation."""
+    which: Query = {"container": container.name, "previous": "true" if previous else None}
+
+    def read(since: float, max_bytes: int) -> Iterator[bytes]:
+        start = datetime.fromtimestamp(since, UTC).strftime("%Y-%m-%dT%H:%M:%SZ") if since else None
+        limit = min(max_bytes, _MAX_LOG_BYTES)
+        data = _log(kube, pod, {**which, "sinceTime": start, "limitBytes": limit})
+        chunks = near_errors(re.findall(rb"(?s).{1,%d}[^\n]*\n" % CHUNK_BYTES, data[: data.rfind(b"\n") + 1]))
+        yield from chunks
+        if chunks and len(data) >= _MAX_LOG_BYTES:
+            # The times have a fixed width, so lines compare as they do.
+            last = chunks[-1].split(b"\n")[-2]
+            tail = _log(kube, pod, {**which, "tailLines": _TAIL_LINES})
+            yield b"".join(line + b"\n" for line in tail.split(b"\n") if line > last)
+
+    return read
+
+
+def _log(kube: Kube, pod: Pod, query: Query) -> bytes:
     try:
         return kube.text(
-            resource_path(pod.namespace, "pods", pod.name, "log"),
-            {"container": container, "timestamps": "true", "tailLines": lines, "sinceSeconds": since},
+            resource_path(pod.namespace, "pods", pod.name, "log"), {**query, "timestamps": "true"}
         )
     except ApiError as error:
         mend = (
@@ -133,6 +159,7 @@ def _machine(kube: Kube, pod: Pod, container: Container, entered: str, settings:
         files=lambda name: ShellFiles(shells.named(name), locate),
         gpus=gpus,
         container_log=partial(api_log, kube, pod, container.name),
+        log_archive=api_archive(kube, pod, container, False),
         in_container=in_container,
         neighbours=pod.has_neighbours(container),
         shared_network=bool(pod.spec.get("hostNetwork")),

@@ -17,6 +17,7 @@ from poll_pipeline.sources.collect.collector import Collector
 from poll_pipeline.sources.cursor import Cursor
 from poll_pipeline.sources.machine import ChannelClosedError, Machine
 from poll_pipeline.sources.pod.gang_peers import GangPeers
+from poll_pipeline.sources.pod.last_lines import LastLinesReader, OpenLog
 from poll_pipeline.sources.pod.lifecycle import final_termination, lifecycle_of, will_restart
 from poll_pipeline.sources.protocols import Source
 from poll_pipeline.verdict import ENDINGS, Verdict, Workload
@@ -38,6 +39,7 @@ class PodSource(Source):
         settings: Settings,
         *,
         endless: bool,
+        open_log: OpenLog | None = None,
     ) -> None:
         """`endless`: go on after a named main process has ended, for as long as it could be relaunched."""
         self.key = key
@@ -48,6 +50,7 @@ class PodSource(Source):
         self._feed = feed
         self._peers = GangPeers(feed)
         self._connect = connect
+        self._last_lines = LastLinesReader(open_log)
         self._endless = endless
         self.settings = settings
         self._own = PodSettings(settings)
@@ -172,6 +175,8 @@ class PodSource(Source):
             node=pod.spec.get("nodeName"),
             pid=job.pid if job and self.machine else None,
         )
+        failed = termination or container.last_termination
+        last_lines = self._last_lines.read(pod, container, failed, self.cursor, self.settings)
         return Sample(
             time=time.time(),
             workload=workload,
@@ -180,6 +185,7 @@ class PodSource(Source):
             gang_addresses=gang_addresses,
             membership=membership,
             refused_patterns=tuple(self._own.refused.items()),
+            last_lines=last_lines,
         )
 
 

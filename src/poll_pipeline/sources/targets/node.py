@@ -1,6 +1,7 @@
 """The pods of one node, read from that node's /proc and log files. Nothing is run inside them."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from poll_pipeline.kube.client import Kube
 from poll_pipeline.kube.feed import PodFeed, PodRecord
@@ -9,10 +10,10 @@ from poll_pipeline.model.sample import Unreadable
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.containers.container_files import ContainerFiles, FileServer
 from poll_pipeline.sources.containers.containers import ContainerProc, Containers, runtime_id
-from poll_pipeline.sources.containers.cri_log import CriLog, log_path
+from poll_pipeline.sources.containers.cri_log import CriLog, log_path, read_archive
 from poll_pipeline.sources.containers.log_pipes import LogPipes
 from poll_pipeline.sources.inspector import ShellInspector
-from poll_pipeline.sources.machine import Machine
+from poll_pipeline.sources.machine import LogArchive, Machine
 from poll_pipeline.sources.pod.pod_source import PodSource
 from poll_pipeline.sources.protocols import Targets
 from poll_pipeline.sources.shell.shell import LocalChannel, Shells
@@ -43,7 +44,13 @@ class NodeTargets(Targets):
         self._containers.proc.begin_tick()
         return [
             PodSource(
-                f"node {record.pod.uid}", self.feed, record, self._connect, self._settings, endless=True
+                f"node {record.pod.uid}",
+                self.feed,
+                record,
+                self._connect,
+                self._settings,
+                endless=True,
+                open_log=self._open_log,
             )
             for record in self.feed.take_arrivals()
         ]
@@ -52,6 +59,9 @@ class NodeTargets(Targets):
         self.feed.stop()
         self._file_server.close()
         self._shells.close()
+
+    def _open_log(self, pod: Pod, container: Container, previous: bool) -> LogArchive:
+        return partial(read_archive, log_path(self._settings.pod_logs, pod, container, previous))
 
     def _connect(self, record: PodRecord, container: Container, settings: Settings) -> Machine:
         pod = record.pod
@@ -66,6 +76,7 @@ class NodeTargets(Targets):
                 log_path(settings.pod_logs, pod, container),
                 LogPipes(str(settings.proc_root), runtime_id(container), proc.first_process).backlog,
             ),
+            log_archive=self._open_log(pod, container, False),
             shared_network=bool(pod.spec.get("hostNetwork")) or _has_watchdog_beside(pod, container),
             neighbours=pod.has_neighbours(container),
             nested_pids=True,

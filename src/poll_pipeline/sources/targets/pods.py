@@ -13,7 +13,7 @@ from poll_pipeline.model.sample import Sample, Unreadable
 from poll_pipeline.model.target import Target
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.cursor import Cursor
-from poll_pipeline.sources.pod.pod_exec import exec_machine
+from poll_pipeline.sources.pod.pod_exec import api_archive, exec_machine
 from poll_pipeline.sources.pod.pod_source import PodSource
 from poll_pipeline.sources.protocols import Source, Targets
 from poll_pipeline.util.errors import UsageError
@@ -117,7 +117,8 @@ class PodTargets(Targets):
         key = f"pod {pod.uid} {settings.container} {settings.pid_file} {settings.match}"
         # Under a Job or a selector the watch goes on while the pod lives, so a relaunch in it must be seen.
         endless = self._endless or not named
-        return PodSource(key, feed, record, partial(exec_machine, self._kube), settings, endless=endless)
+        connect, open_log = partial(exec_machine, self._kube), partial(api_archive, self._kube)
+        return PodSource(key, feed, record, connect, settings, endless=endless, open_log=open_log)
 
     def _selector_of_job(self, name: str) -> str:
         try:
@@ -187,6 +188,7 @@ class ExecTargets(Targets):
     def __init__(self, kube: Kube, namespace: str | None, selector: str, settings: Settings) -> None:
         self._connect = partial(exec_machine, kube)
         self._settings = settings
+        self._open_log = partial(api_archive, kube)
         self.feed = PodFeed(kube, namespace, labels=selector)
         self.feed.list_first()
         self.feed.start()
@@ -194,7 +196,13 @@ class ExecTargets(Targets):
     def arrivals(self) -> Sequence[Source]:
         return [
             PodSource(
-                f"exec {record.pod.uid}", self.feed, record, self._connect, self._settings, endless=True
+                f"exec {record.pod.uid}",
+                self.feed,
+                record,
+                self._connect,
+                self._settings,
+                endless=True,
+                open_log=self._open_log,
             )
             for record in self.feed.take_arrivals()
         ]

@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 
 from poll_pipeline.kube.client import Kube
@@ -23,7 +24,7 @@ from poll_pipeline.sources.gpu.dcgm import Dcgm, DcgmExporter
 from poll_pipeline.sources.gpu.open_devices import OpenDevices
 from poll_pipeline.sources.inspector import ShellInspector
 from poll_pipeline.sources.machine import Machine, ReadError
-from poll_pipeline.sources.pod.pod_exec import api_log
+from poll_pipeline.sources.pod.pod_exec import api_archive, api_log
 from poll_pipeline.sources.pod.pod_source import PodSource
 from poll_pipeline.sources.protocols import Source, Targets
 from poll_pipeline.sources.shell.shell import LocalChannel, Shells
@@ -43,6 +44,7 @@ class SidecarTargets(Targets):
         self._settings = settings
         self._neighbours = _Neighbours(kube, namespace, pod, settings)
         self._started = False
+        self._open_log = partial(api_archive, kube) if kube else None
         self.feed = PodFeed(kube, namespace, name=pod) if kube else None
         if self.feed:
             self.feed.refresh()
@@ -58,7 +60,13 @@ class SidecarTargets(Targets):
             connect = self._neighbours.connect
             return [
                 PodSource(
-                    f"sidecar {record.pod.uid}", self.feed, record, connect, self._settings, endless=True
+                    f"sidecar {record.pod.uid}",
+                    self.feed,
+                    record,
+                    connect,
+                    self._settings,
+                    endless=True,
+                    open_log=self._open_log,
                 )
                 for record in records
             ]
@@ -95,7 +103,9 @@ class _Neighbours:
         )
 
     def connect(self, record: PodRecord, container: Container, settings: Settings) -> Machine:
-        return self.machine([runtime_id(container)], container.name, settings, container.allotment)
+        machine = self.machine([runtime_id(container)], container.name, settings, container.allotment)
+        archive = api_archive(self._kube, self.pod, container, False) if self._kube else None
+        return replace(machine, log_archive=archive)
 
     def machine(
         self, ids: Collection[str], name: str | None, settings: Settings, allotment: Allotment | None

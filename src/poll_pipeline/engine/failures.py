@@ -1,0 +1,186 @@
+"""Says why a job died: makes a `Failure` of its first error and its exit, with the remedy for its kind."""
+
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from poll_pipeline.engine.endings import describe_exit
+from poll_pipeline.engine.finding import Finding, advice
+from poll_pipeline.engine.first_error import ErrorMemory, SeenError
+from poll_pipeline.engine.history import History
+from poll_pipeline.engine.progress.following import current_step
+from poll_pipeline.logs.errors.known import BY_NAME
+from poll_pipeline.model.errors import LoggedError, Origin
+from poll_pipeline.model.sample import LastLines, Readings, Sample
+from poll_pipeline.model.signal_names import CRASHES, SIGNALS, signal_name
+from poll_pipeline.settings import Settings
+from poll_pipeline.util.formatting import describe_bytes
+from poll_pipeline.verdict import Exit, Failure, FailureKind, Remedy, Status
+
+_REMEDIES = {
+    FailureKind.CODE: "Fix the fault in its code or data. A retry will most likely fail in the same way.",
+    FailureKind.OUT_OF_MEMORY: "Raise its memory limit or lower its memory use. A retry alone will not help.",
+    FailureKind.GPU_OUT_OF_MEMORY: "Lower its batch size or its use of GPU memory. A retry alone will not help.",
+    FailureKind.DISK_FULL: "Free some space or enlarge the volume. A retry will not help until then.",
+    FailureKind.HARDWARE: "Have the node checked. A retry on another node can help.",
+    FailureKind.NETWORK: "A retry can help. If it fails again, check the network and the server that it calls.",
+    FailureKind.HANG: "Find the rank that the others waited for. A retry can help, unless it hangs at the same step.",
+    FailureKind.PEER: "Look at the rank or pod that failed first. Whether a retry can help depends on that one.",
+    FailureKind.UNKNOWN: "Read the end of its log, fix the fault and restart the job. A retry alone may not help.",
+}
+# A kill and the death that it causes are read on different ticks.
+_OOM_KILL_SECONDS = 90.0
+
+
+def follow_errors(history: History, sample: Sample, settings: Settings) -> History:
+    """Bring the sample to the memory of errors. Call it once the steps and signals have seen it."""
+    errors, readings = history.errors, sample.readings
+    worked = history.now.worked if history.now else 0.0
+    if isinstance(readings, Readings):
+        errors = errors.observe(readings.logs, sample.time, worked)
+        if errors.errors and not history.main_ended:
+            has_steps = history.steps.step is not None
+            errors = errors.outlived(sample.time, worked, settings.stall_after, has_steps=has_steps)
+        if (memory := errors.memory.observe(readings, sample.time)) != errors.memory:
+            errors = replace(errors, memory=memory)
+    if (last := sample.last_lines) and sample.lifecycle.exit:
+        errors = _with_last_lines(errors, last, sample, settings, worked)
+    elif last and sample.lifecycle.last_exit:
+        # The container was restarted before it was first seen.
+        before = History(errors=_with_last_lines(ErrorMemory(), last, sample, settings, 0.0))
+        previous = failure_of(before, sample.time - last.age, sample.lifecycle.last_exit)
+        first = before.errors.first(sample.lifecycle.last_exit)
+        errors = replace(errors, previous=errors.previous or previous, text=first.error.text if first else "")
+    return history if errors is history.errors else replace(history, errors=errors)
+
+
+def _with_last_lines(
+    errors: ErrorMemory, last: LastLines, sample: Sample, settings: Settings, worked: float
+) -> ErrorMemory:
+    ended = sample.time - last.age
+    errors = errors.observe(last.logs, sample.time, worked)
+    errors = errors.outlived(ended, worked, settings.stall_after, has_steps=True)
+    memory = replace(errors.memory, limit=errors.memory.limit or last.memory_limit)
+    return replace(errors, memory=memory, ended_at=ended, last_positions=last.positions)
+
+
+def failure_of(history: History, time: float, ending: Exit | None = None) -> Failure:
+    """The first cause of a death or a restart at `time`. `ending` is the main process's, if that has ended."""
+    first = history.errors.first(ending)
+    error = first.error if first else None
+    signal = error.signal if error else ending.signal if ending else None
+    crashed = FailureKind.CODE if signal in CRASHES else FailureKind.UNKNOWN
+    failure = Failure(
+        kind=error.kind if error else crashed,
+        summary="",
+        time=datetime.fromtimestamp(round(max(0.0, first.time if first else time), 3), UTC),
+        error=(error and error.type) or (signal_name(signal) if signal else None),
+        frame=error.frame if error else None,
+        rank=error.rank if error else None,
+        step=_step(history, error),
+    )
+    if _was_oom_killed(history.errors, first, ending, time):
+        return _oom_kill(failure, history.errors, error, ending)
+    return replace(failure, summary=f"{_sentence(failure, error, ending)}.")
+
+
+def remedy_for(failure: Failure, error: LoggedError | None = None) -> Remedy:
+    row = BY_NAME.get(error.known or "") if error else None
+    return advice((row.remedy if row and row.kind is failure.kind else None) or _REMEDIES[failure.kind])
+
+
+def with_failure(history: History, sample: Sample, finding: Finding) -> tuple[History, Finding]:
+    """Give a dead workload's finding its cause. It is then in `history.errors.death`."""
+    errors = history.errors
+    if finding.status is not Status.DEAD:
+        return replace(
+            history, errors=replace(errors, death=None, ended_at=None)
+        ) if errors.death else history, finding
+    ending, ended_at = sample.lifecycle.exit or history.main_exit, errors.ended_at or sample.time
+    failure, first = failure_of(history, ended_at, ending), errors.first(ending)
+    error = first.error if first else None
+    errors = replace(errors, death=failure, ended_at=ended_at, text=error.text if error else "")
+    if ending is None and error is None:
+        return replace(history, errors=errors), finding
+    said = describe_exit(ending) if ending else None
+    rest = (
+        finding.summary.removeprefix(f"{said}.")
+        if said and said in failure.summary
+        else f" {finding.summary}"
+    )
+    finding = replace(finding, summary=failure.summary + rest, remedy=remedy_for(failure, error))
+    return replace(history, errors=errors), finding
+
+
+def _step(history: History, error: LoggedError | None) -> int | float | None:
+    """The last step before the error, of the counter that is known to be the job's step."""
+    if history.rules.progress.seen:
+        return current_step(history)
+    positions = (error.positions if error else ()) or history.errors.last_positions
+    values = [value for key, value, _ in positions if history.steps.key in (key, None)]
+    return values[0] if values else current_step(history)
+
+
+def _was_oom_killed(errors: ErrorMemory, first: SeenError | None, ending: Exit | None, time: float) -> bool:
+    killed = SIGNALS["SIGKILL"] in (first and first.error.signal, ending and ending.signal)
+    killed_at = errors.memory.killed_at
+    lately = killed_at is not None and abs((first.time if first else time) - killed_at) <= _OOM_KILL_SECONDS
+    if ending and ending.oom_killed:
+        # The runtime also says so of a container that lost a process long ago, and went on.
+        return killed or lately or killed_at is None or first is None
+    return killed and lately
+
+
+def _oom_kill(
+    failure: Failure, errors: ErrorMemory, error: LoggedError | None, ending: Exit | None
+) -> Failure:
+    memory = errors.memory
+    if error is None or error.signal != SIGNALS["SIGKILL"]:
+        # Any other error is that of a process which outlived the kill.
+        failure, error = replace(failure, rank=None, frame=None), None
+    if error and error.type:
+        what = f"{_subject(error)} lost a DataLoader worker for lack of memory"
+    elif ending and ending.signal and _subject(error) == "It":
+        what = describe_exit(replace(ending, oom_killed=True))
+    else:
+        what = f"{_subject(error, 'One of its processes')} was killed for lack of memory"
+    facts = [
+        *([f"its limit is {describe_bytes(memory.limit)}"] if memory.limit else []),
+        *([f"the peak seen was {describe_bytes(memory.peak)}"] if memory.peak else []),
+        *([f"its largest process was {memory.largest_process}"] if memory.largest_process else []),
+    ]
+    return replace(
+        failure,
+        kind=FailureKind.OUT_OF_MEMORY,
+        summary=f"{what}{_at_step(failure)}{': ' if facts else ''}{', '.join(facts)}.",
+        error="SIGKILL",
+        process=memory.largest_process,
+        memory_limit=memory.limit,
+        memory_peak=memory.peak,
+    )
+
+
+def _sentence(failure: Failure, error: LoggedError | None, ending: Exit | None) -> str:
+    frame, row = failure.frame, BY_NAME.get(error.known or "") if error else None
+    place = f" in {frame.function} ({frame.file}:{frame.line})" if frame else ""
+    if error is None or not (error.type or error.signal or error.exit_code or row):
+        return f"{describe_exit(ending) if ending else 'It ended'}{_at_step(failure)}"
+    subject = _subject(error, "One of its processes" if error.origin is Origin.LAUNCHER else "It")
+    if error.type and error.signal:
+        event = f"lost a DataLoader worker to {signal_name(error.signal)}"
+    elif error.type:
+        event = f"raised {error.type}"
+    elif error.signal:
+        event = f"was killed by {signal_name(error.signal)}"
+    else:
+        event = f"exited with code {error.exit_code}" if error.exit_code else "failed"
+    return f"{subject} {event}{place}{_at_step(failure)}{f': {row.words}' if row and row.words else ''}"
+
+
+def _subject(error: LoggedError | None, nameless: str = "It") -> str:
+    if error and error.rank is not None:
+        return f"Rank {error.rank}"
+    return f"Local rank {error.local_rank}" if error and error.local_rank is not None else nameless
+
+
+def _at_step(failure: Failure) -> str:
+    return "" if failure.step is None else f" at step {failure.step:,}"

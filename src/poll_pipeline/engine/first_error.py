@@ -1,0 +1,240 @@
+"""Remembers the errors that a job has logged since its last progress, and picks the one that came first."""
+
+from dataclasses import dataclass, field, replace
+from typing import Annotated
+
+from pydantic import Field
+
+from poll_pipeline.engine import spans
+from poll_pipeline.engine.memory_use import MemoryUse
+from poll_pipeline.model.errors import LoggedError, Origin, Position
+from poll_pipeline.model.sample import Logs
+from poll_pipeline.model.signal_names import SIGNALS
+from poll_pipeline.model.steps import Count, CounterKind
+from poll_pipeline.verdict import Exit, Failure, FailureKind
+
+# The first and the last so many are kept.
+_MAX_ERRORS = 12
+# Two streams can overtake each other, and a process can crash while it ends.
+_SAME_MOMENT = 3.0
+# The other ranks go on until their launcher has stopped them. torchrun gives them 30 s.
+_SHUTDOWN = 60.0
+# A process gets these from another, or raises them itself after an error that it has printed.
+_FOLLOWING_SIGNALS = frozenset(
+    SIGNALS[name] for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGABRT", "SIGPIPE")
+)
+_VAGUE = (FailureKind.CODE, FailureKind.UNKNOWN)
+
+
+@dataclass(frozen=True, slots=True)
+class SeenError:
+    """`time` is on the watcher's wall clock. `worked` is the job's seconds of work when it was read."""
+
+    error: LoggedError
+    time: float
+    worked: float = 0.0
+
+    @property
+    def only_ended(self) -> bool:
+        """A launcher tells of a process's end, and quotes no exception."""
+        return self.error.origin is Origin.LAUNCHER and self.error.type is None
+
+    @property
+    def crashed(self) -> bool:
+        return self.error.signal is not None and self.error.signal not in _FOLLOWING_SIGNALS
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ErrorMemory:
+    """Stored with the history, so a field is only ever added, with a default."""
+
+    errors: tuple[SeenError, ...] = ()
+    # Earlier errors belong to a run that has been restarted.
+    since: float = 0.0
+    memory: MemoryUse = field(default_factory=MemoryUse)
+    # When the run ended, and its counters in the last lines of its log.
+    ended_at: float | None = None
+    last_positions: tuple[Position, ...] = ()
+    # Why this run is dead, and why the one before it was restarted.
+    death: Failure | None = None
+    previous: Failure | None = None
+    # The error's text for the later of the two. It is never stored.
+    text: Annotated[str, Field(exclude=True)] = field(default="", repr=False, compare=False)
+
+    def observe(self, logs: Logs | None, time: float, worked: float = 0.0) -> "ErrorMemory":
+        """Take in new errors, and forget those after which the job has made steps."""
+        if logs is None or not (self.errors or logs.errors):
+            return self
+        known = {seen.error.id: seen for seen in self.errors}
+        for error in logs.errors:
+            before = known.get(error.id) or SeenError(error, round(time - error.age, 3), worked)
+            # A second reading may begin in the middle of its traceback.
+            if (before.error.origin, error.origin) != (Origin.UNCAUGHT, Origin.CAUGHT):
+                error = replace(error, positions=before.error.positions or error.positions)
+                known[error.id] = replace(before, error=error)
+        errors = sorted(
+            (seen for seen in known.values() if seen.time > self.since), key=lambda seen: seen.time
+        )
+        counts = [count for log in logs.steps for count in log.counts]
+        errors = [seen for seen in _of_the_last_run(errors) if not _stepped_on(seen, counts, time)]
+        del errors[_MAX_ERRORS:-_MAX_ERRORS]
+        return replace(self, errors=tuple(errors))
+
+    def outlived(self, time: float, worked: float, window: float, *, has_steps: bool) -> "ErrorMemory":
+        """Forget the errors that a job which is alive at `time` has left behind."""
+
+        def stands(seen: SeenError) -> bool:
+            if seen.error.origin is Origin.CAUGHT and not seen.error.is_echo:
+                return time - seen.time <= max(_SAME_MOMENT, min(_SHUTDOWN, spans.recent(window)))
+            # Ranks that wait for a dead one spin, which looks like work.
+            return has_steps or worked - seen.worked <= max(_SHUTDOWN, 2 * window)
+
+        errors = tuple(filter(stands, self.errors))
+        return self if len(errors) == len(self.errors) else replace(self, errors=errors)
+
+    def first(self, ending: Exit | None = None) -> SeenError | None:
+        """The earliest error that is no echo, or else the earliest echo. `ending` is the main process's.
+
+        None if the log has no error, or none that explains that ending.
+        """
+        logged = [seen for seen in self.errors if not seen.only_ended]
+        ended = [seen for seen in self.errors if seen.only_ended]
+        cause = _first_cause([seen for seen in logged if not seen.error.is_echo])
+        crash = next((seen for seen in ended if seen.crashed), None)
+        if crash and not (cause and _led_to(cause, crash)):
+            cause = crash
+        silent = next((seen for seen in ended if _ended_silently(seen, logged)), None)
+        first = cause or silent or next(iter(logged), None) or next(iter(ended), None)
+        if first is None or (ending and not _explains(first, ending)):
+            return None
+        return _with_rank(first, ended)
+
+    def restarted(self, failure: Failure | None, time: float) -> "ErrorMemory":
+        """The memory for the run that began at `time`, after `failure`."""
+        first = self.first()
+        text = self.text if self.death or failure is self.previous else first.error.text if first else ""
+        later = tuple(seen for seen in self.errors if seen.time > time)
+        return ErrorMemory(errors=later, since=time, previous=failure, text=text)
+
+
+def _of_the_last_run(errors: list[SeenError]) -> list[SeenError]:
+    """torchrun names a failed rank once all have stopped, so a rank's later error is from after a restart."""
+    start, reported = 0, False
+    for index, seen in enumerate(errors):
+        if seen.error.origin is Origin.LAUNCHER:
+            reported |= seen.error.local_rank is not None
+        elif reported:
+            start, reported = index, False
+    return errors[start:]
+
+
+def _stepped_on(seen: SeenError, counts: list[Count], time: float) -> bool:
+    error = seen.error
+    if error.origin is Origin.CAUGHT:
+        grace = -_SAME_MOMENT
+    else:
+        one_of_many = (
+            error.origin is Origin.LAUNCHER or error.rank is not None or error.local_rank is not None
+        )
+        grace = _SHUTDOWN if one_of_many else _SAME_MOMENT
+    later = [count for count in counts if time - count.age - seen.time > grace]
+    if not error.positions:
+        return any(count.kind >= CounterKind.EPOCH and count.rises > 1 for count in later)
+    # Another rank may print the step that was under way.
+    return any(
+        count.key == key and abs(count.last - value) > (stride or count.stride)
+        for count in later
+        for key, value, stride in error.positions
+    )
+
+
+def _first_cause(errors: list[SeenError]) -> SeenError | None:
+    first = None
+    for seen in errors:
+        if first is None or _replaces(seen, first):
+            first = seen
+    return first
+
+
+def _replaces(later: SeenError, earlier: SeenError) -> bool:
+    """Whether the job had got over the earlier error, or the later one tells of it better."""
+    old, new = earlier.error, later.error
+    if new.origin is Origin.LAUNCHER:
+        return old.origin is Origin.CAUGHT and old.type != new.type
+    moved = any(
+        one.key == other.key and abs(one.value - other.value) > max(one.stride, other.stride)
+        for one in old.positions
+        for other in new.positions
+    )
+    gap = later.time - earlier.time
+    if moved or (new.positions and not old.positions and old.rank == new.rank) or gap > _SHUTDOWN:
+        return True
+    if old.origin is Origin.CAUGHT:
+        same = old.kind is new.kind and (old.type == new.type or old.kind not in _VAGUE)
+        return (
+            (old.type is None and new.type is not None)
+            if same
+            else new.origin is Origin.UNCAUGHT or gap > _SAME_MOMENT
+        )
+    # A process has only one error that ends it.
+    return (
+        old.rank == new.rank
+        and new.origin is Origin.UNCAUGHT
+        and gap > _SAME_MOMENT
+        and new.signal != SIGNALS["SIGABRT"]
+    )
+
+
+def _same_process(one: LoggedError, other: LoggedError) -> bool | None:
+    """None if the log does not tell."""
+    for mine, theirs in ((one.rank, other.rank), (one.local_rank, other.local_rank)):
+        if mine is not None and theirs is not None:
+            return mine == theirs
+    return None
+
+
+def _led_to(cause: SeenError, crash: SeenError) -> bool:
+    """Whether a process that was killed by a signal is only the sequel of an error that came before."""
+    if cause.error.signal == crash.error.signal:
+        return True
+    if cause.error.origin is Origin.CAUGHT and cause.error.kind in _VAGUE:
+        return False
+    other = _same_process(cause.error, crash.error) is False
+    return crash.time - cause.time <= (_SHUTDOWN if other else _SAME_MOMENT)
+
+
+def _ended_silently(report: SeenError, logged: list[SeenError]) -> bool:
+    """A rank has exited by itself, and none of the errors is its own."""
+    error = report.error
+    if error.exit_code is None or error.rank is None:
+        return False
+    mine = [_same_process(seen.error, error) for seen in logged]
+    return True not in mine and (None not in mine or error.exit_code != 1)
+
+
+def _explains(first: SeenError, ending: Exit) -> bool:
+    """An error that Python printed does not end a process with a signal, nor by itself with another code than 1."""
+    error = first.error
+    if ending.signal in (None, error.signal, *_FOLLOWING_SIGNALS) or error.origin is Origin.LAUNCHER:
+        return True
+    return error.is_echo or error.kind not in _VAGUE
+
+
+def _with_rank(first: SeenError, ended: list[SeenError]) -> SeenError:
+    """Take the rank from the launcher where the error's own lines do not give it."""
+    error = first.error
+    if error.rank is not None:
+        return first
+    reports = [seen.error for seen in ended if seen.error.signal != SIGNALS["SIGTERM"]]
+    if error.local_rank is None:
+        fitting = [one for one in reports if one.signal == error.signal or one.signal is None] or reports
+        fitting = [one for one in fitting if (one.rank, one.local_rank) != (None, None)]
+        if len({one.rank if one.local_rank is None else one.local_rank for one in fitting}) != 1:
+            return first
+        error = replace(error, rank=fitting[-1].rank, local_rank=fitting[-1].local_rank)
+    offsets = (
+        one.rank - one.local_rank for one in reports if one.rank is not None and one.local_rank is not None
+    )
+    if error.local_rank is not None and (offset := next(offsets, None)) is not None:
+        error = replace(error, rank=error.local_rank + offset)
+    return replace(first, error=error)

@@ -1,0 +1,88 @@
+"""An error whose lines are still coming in, and what it amounts to so far."""
+
+from dataclasses import dataclass, field
+
+from poll_pipeline.logs.errors.known import KILLED_WORKER, WRAPPER, classify, signal_number
+from poll_pipeline.model.errors import LoggedError, Origin, Position
+from poll_pipeline.model.signal_names import CRASHES
+from poll_pipeline.verdict import FailureKind, Frame
+
+MAX_TEXT = 4000
+_MAX_TEXT_LINE, _MAX_TEXT_LINES = 500, 200
+
+
+@dataclass(slots=True)
+class Link:
+    """One exception of a chain, or a line that stands for one."""
+
+    type: str | None
+    message: str
+    frame: Frame | None = None
+
+    @property
+    def is_wrapper(self) -> bool:
+        return WRAPPER.search(f"{self.type}: {self.message}") is not None
+
+    @property
+    def kind(self) -> FailureKind:
+        known = classify(self.type, self.message)
+        return known.kind if known else FailureKind.CODE if self.type else FailureKind.UNKNOWN
+
+
+@dataclass(slots=True, kw_only=True)
+class Draft:
+    id: int
+    # On the log's own clock.
+    moment: float
+    origin: Origin
+    rank: int | None
+    local_rank: int | None
+    positions: tuple[Position, ...]
+    signal: int | None = None
+    exit_code: int | None = None
+    links: list[Link] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+
+    def finished(self, now: float, *, with_text: bool) -> LoggedError:
+        links = [link for link in self.links if not link.is_wrapper] or self.links
+        # The first exception is the cause, unless a later one says what the matter really was.
+        telling = (link for link in links if link.kind not in _SAY_LITTLE)
+        cause = next(telling, links[0]) if links[0].kind is FailureKind.CODE else links[0]
+        known, kind = classify(cause.type, cause.message), cause.kind
+        worker = KILLED_WORKER.search(cause.message)
+        signal = signal_number(worker["signal"]) if worker else self.signal
+        if signal and not known:
+            kind = FailureKind.CODE if signal in CRASHES else FailureKind.UNKNOWN
+        return LoggedError(
+            id=self.id,
+            age=round(max(0.0, now - self.moment), 3),
+            origin=self.origin,
+            kind=kind,
+            known=known.name if known else None,
+            type=cause.type,
+            frame=next((link.frame for link in (cause, *links, *self.links) if link.frame), None),
+            rank=self.rank,
+            local_rank=self.local_rank,
+            signal=signal,
+            exit_code=self.exit_code,
+            positions=self.positions,
+            text=_bounded(self.lines) if with_text else "",
+        )
+
+
+_SAY_LITTLE = (FailureKind.CODE, FailureKind.UNKNOWN, FailureKind.PEER, FailureKind.HANG)
+
+
+def keep_line(lines: list[str], line: str) -> None:
+    """Of a long traceback, both ends are kept."""
+    lines.append(line[:_MAX_TEXT_LINE])
+    if len(lines) > _MAX_TEXT_LINES:
+        del lines[_MAX_TEXT_LINES // 2]
+
+
+def _bounded(lines: list[str]) -> str:
+    text = "\n".join(lines).strip("\n")
+    if len(text) <= MAX_TEXT:
+        return text
+    head, tail = text[: MAX_TEXT // 4], text[-(MAX_TEXT * 3 // 4 - 3) :]
+    return "\n".join((head.rpartition("\n")[0], "…", tail.partition("\n")[2]))

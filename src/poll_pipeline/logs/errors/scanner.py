@@ -1,0 +1,304 @@
+"""Follows one log from read to read, and gives the errors in it. Each writer's lines are followed apart."""
+
+import re
+import zlib
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from poll_pipeline.logs.errors import known
+from poll_pipeline.logs.errors.chunks import may_hold_errors
+from poll_pipeline.logs.errors.draft import Draft, Link, keep_line
+from poll_pipeline.logs.errors.lines import (
+    Line,
+    TracedFrame,
+    cpp_type,
+    exception_in,
+    frames_in,
+    split_writers,
+)
+from poll_pipeline.logs.reading import read_steps
+from poll_pipeline.model.errors import LoggedError, Origin, Position
+from poll_pipeline.model.steps import CounterKind, LogSteps
+from poll_pipeline.parsers.log_text import split_lines
+from poll_pipeline.settings import Settings
+from poll_pipeline.verdict import Frame
+
+_MAX_WRITERS, _MAX_FRAMES, _MAX_LINKS = 64, 400, 8
+# Of one read, so many of the first errors and of the last are given.
+_MAX_ERRORS = 12
+# Lines are taken apart only this far behind one that has a needle.
+_REACH_LINES = 40
+# Of each read, only the first and the last so many such lines are. A job may print tracebacks without end.
+_MAX_SCANNED_LINES = 3000
+_MESSAGE_LINES = 6
+_CONTEXT_LINES, _CONTEXT_BYTES, _MAX_POSITIONS = 60, 16 << 10, 3
+_NEEDLE = re.compile("|".join(re.escape(needle.decode()) for needle in known.NEEDLES))
+_HEADER = "Traceback (most recent call last)"
+_GROUP_MARGIN = re.compile(r" *[|+] ")
+_SPAWNED = re.compile(r"-- Process (\d{1,4}) terminated with the following error")
+# A traceback that starts in one of these has gone through the whole program.
+_OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap")
+
+
+@dataclass(slots=True)
+class _Writer:
+    # How many tracebacks have begun and not ended. Ranks without prefixes count as one writer.
+    open: int = 0
+    interleaved: bool = False
+    frames: list[TracedFrame] = field(default_factory=list)
+    lines: list[str] = field(default_factory=list)
+    # The line before the traceback, the last line of code in it, and the last line of all.
+    preface: str = ""
+    code: str = ""
+    last: str = ""
+    since_frame: int = 0
+    # Its latest error, how many more lines of message that may get, and whether the next traceback is part of it.
+    draft: Draft | None = None
+    message_lines: int = 0
+    chained: bool = False
+
+
+def positions_in(steps: LogSteps) -> tuple[Position, ...]:
+    counts = [count for count in steps.counts if count.kind >= CounterKind.EPOCH]
+    return tuple(Position(count.key, count.last, count.stride) for count in counts[:_MAX_POSITIONS])
+
+
+class ErrorScanner:
+    def __init__(self) -> None:
+        self._writers: dict[str, _Writer] = {}
+        self._unfinished = b""
+        # The end of the last read, if that was not split into lines.
+        self._unsplit = b""
+        # The latest lines that are no part of an error, and the counters that were last found in such.
+        self._context: deque[str] = deque(maxlen=_CONTEXT_LINES)
+        self._positions: tuple[Position, ...] = ()
+        self._reach = 0
+        self._stopped_pids: deque[str] = deque(maxlen=_MAX_WRITERS)
+        # The rank and local rank of the entry of torchrun's summary that is being read.
+        self._entry: tuple[int, int] | None = None
+        self._changed: dict[int, Draft] = {}
+        self._moment, self._serial = 0.0, 0
+        self._settings: Settings
+
+    def skip(self) -> None:
+        """Some of the log was left out before the next read."""
+        self._writers.clear()
+        self._unfinished, self._reach = b"", 0
+
+    def read(
+        self, parts: Sequence[tuple[float, bytes]], now: float, settings: Settings
+    ) -> tuple[LoggedError, ...]:
+        """`parts` are stretches of the log, each with the time of its writing. One may end in mid-line."""
+        data = self._unfinished + b"".join([text for _, text in parts])
+        if not (self._reach or may_hold_errors(data)):
+            end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+            self._unsplit = (self._unsplit + data[max(0, end - _CONTEXT_BYTES) : end])[-_CONTEXT_BYTES:]
+            self._unfinished = data[end:][-_CONTEXT_BYTES:]
+            return ()
+        self._settings = settings
+        self._context.extend(split_lines(self._unsplit)[:-1])
+        self._unsplit = b""
+        self._scan(self._lines(parts))
+        changed, self._changed = list(self._changed.values()), {}
+        del changed[_MAX_ERRORS:-_MAX_ERRORS]
+        return tuple(draft.finished(now, with_text=settings.keep_error_text) for draft in changed)
+
+    def _lines(self, parts: Sequence[tuple[float, bytes]]) -> list[tuple[float, str, bool]]:
+        """Each line with its time, and whether it is within reach of a needle."""
+        lines = []
+        for moment, text in parts:
+            data = self._unfinished + text
+            end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+            self._unfinished = data[end:][-_CONTEXT_BYTES:]
+            for line in split_lines(data[:end].replace(b"\r\n", b"\n"))[:-1]:
+                in_rich_box = self._reach and "│" in line
+                self._reach = _REACH_LINES if in_rich_box or _NEEDLE.search(line) else max(0, self._reach - 1)
+                lines.append((moment, line, self._reach > 0))
+        return lines
+
+    def _scan(self, lines: list[tuple[float, str, bool]]) -> None:
+        left, done = sum(in_reach for _, _, in_reach in lines), 0
+        for moment, text, in_reach in lines:
+            left, done = left - in_reach, done + in_reach
+            if not in_reach or min(left, done) > _MAX_SCANNED_LINES:
+                self._context.append(text)
+                self._writers.clear()
+                continue
+            if moment != self._moment:
+                self._moment, self._serial = moment, 0
+            if not any([self._take(line) for line in split_writers(text)]):  # noqa: C419
+                self._context.append(text)
+
+    def _take(self, line: Line) -> bool:
+        """Whether the line is part of an error."""
+        if line.writer not in self._writers:
+            if len(self._writers) >= _MAX_WRITERS:
+                return False
+            self._writers[line.writer] = _Writer(last=self._context[-1] if self._context else "")
+        writer = self._writers[line.writer]
+        taken = (
+            self._in_traceback(writer, line) or self._known_line(writer, line) or self._goes_on(writer, line)
+        )
+        writer.last = line.body or writer.last
+        return taken or not line.body
+
+    def _in_traceback(self, writer: _Writer, line: Line) -> bool:
+        body, frames = line.body, frames_in(line.body)
+        if frames and writer.draft and writer.draft.signal and "line" in body and ", in " not in body:
+            # faulthandler lists the innermost frame first, and the thread that crashed among the others.
+            link = writer.draft.links[0]
+            link.frame = link.frame or (frames[0].frame if writer.chained else None)
+            self._extend(writer.draft, body)
+            return True
+        headers = body.count(_HEADER)
+        if headers or (frames and not writer.open):
+            self._begin(writer, headers or 1)
+        if not writer.open:
+            return False
+        writer.frames = [*writer.frames, *frames][-_MAX_FRAMES:]
+        writer.since_frame = 0 if frames or headers else writer.since_frame + 1
+        text = _without_margin(body, writer.frames[-1].margin) if writer.frames else body
+        if frames or headers or text.startswith((" ", "│", "╰")):
+            writer.code = text if "raise " in text or writer.since_frame == 1 else writer.code
+            keep_line(writer.lines, body)
+            return True
+        if writer.frames and (
+            found := exception_in(text, writer.code, follows_frame=writer.since_frame <= 4)
+        ):
+            keep_line(writer.lines, body)
+            self._end(writer, line, Link(*found, frame=_own_frame(writer)))
+            return True
+        return False
+
+    def _begin(self, writer: _Writer, count: int) -> None:
+        # One that was cut off, or a stack that was only printed, never gets its exception.
+        if not writer.open or writer.since_frame > _MESSAGE_LINES:
+            writer.open, writer.frames, writer.lines, writer.preface = 0, [], [], writer.last
+        writer.open += count
+        writer.interleaved, writer.message_lines = writer.open > 1, 0
+
+    def _end(self, writer: _Writer, line: Line, link: Link) -> None:
+        writer.open -= 1
+        whole = any(frame.function in _OUTERMOST for frame in writer.frames[:1])
+        if not (writer.chained and writer.draft):
+            writer.draft = None
+            if known.HARMLESS.search(writer.preface):
+                return
+            writer.draft = self._draft(line, Origin.CAUGHT)
+        draft = writer.draft
+        if self._entry or (known.LAUNCHER_ERROR.match(link.type or "") and _is_the_launchers(link)):
+            draft.origin = Origin.LAUNCHER
+            link = link if self._entry else Link(None, "")
+        elif whole and (draft.links or not known.HANDLED.search(writer.preface)):
+            draft.origin = Origin.UNCAUGHT
+        draft.links = [*draft.links, link][:_MAX_LINKS]
+        for text in writer.lines:
+            self._extend(draft, text)
+        writer.lines, writer.chained = writer.lines[:-1] if writer.open else [], link.is_wrapper
+        writer.message_lines = _MESSAGE_LINES
+        if draft.origin is Origin.LAUNCHER:
+            self._known_line(writer, line)
+
+    def _known_line(self, writer: _Writer, line: Line) -> bool:
+        body = line.body
+        if entry := known.SUMMARY_ENTRY.match(body):
+            self._entry = int(entry[1]), int(entry[2])
+        elif body.startswith("=====") or "failed (exitcode" in body:
+            self._entry = None
+        if not _NEEDLE.search(body):
+            return False
+        self._stopped_pids.extend(known.STOPPED_BY_LAUNCHER.findall(body))
+        for row in known.KNOWN_LINES:
+            found = any(needle in body for needle in row.needles) and row.pattern.search(body)
+            if found and not (row.if_known and (writer.message_lines or not known.classify(None, body))):
+                return self._report(writer, line, row, found.groupdict())
+        return False
+
+    def _report(
+        self, writer: _Writer, line: Line, row: known.KnownLine, groups: dict[str, str | None]
+    ) -> bool:
+        if groups.get("pid") in self._stopped_pids:
+            return True
+        draft = self._draft(line, row.origin)
+        numbers = {name: int(text[:8]) for name in ("code", "rank", "local") if (text := groups.get(name))}
+        code = numbers.get("code", 0)
+        # The rank in NCCL's lines is that within a process group.
+        draft.rank = numbers.get("rank") if draft.rank is None else draft.rank
+        draft.local_rank = numbers.get("local", draft.local_rank)
+        draft.signal = -code if code < 0 else known.signal_number(groups.get("signal"))
+        draft.exit_code = code if code > 0 else None
+        draft.links = [Link(cpp_type(groups.get("type")), "" if row.origin is Origin.LAUNCHER else line.body)]
+        self._extend(draft, line.body)
+        writer.draft, writer.chained = draft, False
+        writer.message_lines = _MESSAGE_LINES if groups.get("type") else 0
+        return True
+
+    def _goes_on(self, writer: _Writer, line: Line) -> bool:
+        """Take a line that follows an exception: more of its message, or what links it to the next."""
+        draft, body = writer.draft, line.body
+        if draft is None or not body:
+            return False
+        if draft.signal and body.startswith(("Current thread 0x", "Thread 0x")):
+            writer.chained = body.startswith("Current")
+        elif known.CHAINED.search(body):
+            writer.chained, writer.message_lines = True, 0
+        elif spawned := _SPAWNED.search(body):
+            draft.local_rank = int(spawned[1])
+        elif writer.message_lines:
+            writer.message_lines -= 1
+            link = draft.links[-1]
+            if not known.LONG_MESSAGE.search(link.type or ""):
+                return False
+            link.message += f"\n{body}"
+            self._extend(draft, body)
+            return False
+        else:
+            writer.chained = False
+            return False
+        self._extend(draft, body)
+        return True
+
+    def _draft(self, line: Line, origin: Origin) -> Draft:
+        if self._context:
+            steps = read_steps(list(self._context), [0.0], self._settings, size=0)
+            self._positions = positions_in(steps) or self._positions
+            self._context.clear()
+        self._serial += 1
+        rank, local_rank = self._entry or (line.rank, line.local_rank)
+        return Draft(
+            # A second reading of the same lines gives the same id.
+            id=zlib.crc32(f"{self._moment} {self._serial}".encode()),
+            moment=self._moment,
+            origin=origin,
+            rank=rank,
+            local_rank=local_rank,
+            positions=self._positions,
+        )
+
+    def _extend(self, draft: Draft, text: str) -> None:
+        keep_line(draft.lines, text)
+        self._changed[draft.id] = draft
+
+
+def _without_margin(body: str, margin: int) -> str:
+    """Take off what stands before each line of the traceback: a logger's prefix, or an exception group's bars."""
+    if bars := _GROUP_MARGIN.match(body):
+        return body[bars.end() :]
+    return body[margin:] if body[margin - 1 : margin] in (" ", "\t", ":", "]") else body
+
+
+def _is_the_launchers(link: Link) -> bool:
+    """A command that the job's own code ran, and that failed, is an error of that code."""
+    return link.type != "CalledProcessError" or link.frame is None
+
+
+def _own_frame(writer: _Writer) -> Frame | None:
+    """The innermost frame of the job's code. Among mixed tracebacks, the one that the fewest have."""
+    own = [traced.frame for traced in writer.frames if traced.frame]
+    # Libraries generate functions from text, as `python -c` does a whole script.
+    own = [frame for frame in own if frame.file.endswith(".py")] or own
+    if writer.interleaved:
+        counts = Counter(own)
+        return min(reversed(own), key=counts.__getitem__, default=None)
+    return own[-1] if own else None

@@ -1,0 +1,54 @@
+"""The errors in a stretch of log. What is stored of one holds no text of the log."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from poll_pipeline.verdict import FailureKind, Frame
+
+
+class Origin(StrEnum):
+    # It ends its process.
+    UNCAUGHT = "uncaught"
+    # It was printed by a handler, a thread or a library. The process may have gone on.
+    CAUGHT = "caught"
+    # A launcher or a shell tells how one of its processes ended.
+    LAUNCHER = "launcher"
+
+
+class Position(NamedTuple):
+    """The last value of a counter in the lines before an error. `key` is that of its `Count`."""
+
+    key: int
+    value: int | float
+    stride: int | float = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class LoggedError:
+    """An error is given again under its `id` when later lines add to it. It was written `age` seconds ago."""
+
+    id: int
+    age: float = 0.0
+    origin: Origin
+    kind: FailureKind
+    # The name of its row in `logs.errors.known`.
+    known: str | None = None
+    type: str | None = None
+    frame: Frame | None = None
+    rank: int | None = None
+    local_rank: int | None = None
+    # How its process ended, where the log says so.
+    signal: int | None = None
+    exit_code: int | None = None
+    # The likeliest step comes first.
+    positions: tuple[Position, ...] = ()
+    # It may hold secrets, so it lives only in memory: no recording or stored history has it.
+    text: Annotated[str, Field(exclude=True)] = field(default="", repr=False, compare=False)
+
+    @property
+    def is_echo(self) -> bool:
+        """It points at somebody else, as a closed connection to a peer or a collective's timeout does."""
+        return self.kind in (FailureKind.PEER, FailureKind.HANG)

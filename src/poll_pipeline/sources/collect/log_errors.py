@@ -1,0 +1,89 @@
+"""Searches the parts of a log that a tick leaves out: the start of a flood, and the end of a dead container's."""
+
+import threading
+import time
+from bisect import bisect
+from collections import deque
+from collections.abc import Iterator
+from itertools import accumulate
+
+from poll_pipeline.logs.errors.chunks import CHUNK_BYTES, near_errors
+from poll_pipeline.logs.errors.scanner import ErrorScanner, positions_in
+from poll_pipeline.logs.reading import MAX_LINES, read_steps
+from poll_pipeline.model.errors import LoggedError
+from poll_pipeline.model.sample import LastLines, Logs
+from poll_pipeline.parsers.cri_log import stamped_entries
+from poll_pipeline.parsers.log_text import split_lines
+from poll_pipeline.settings import Settings
+from poll_pipeline.sources.machine import Files, LogArchive, Span
+
+# Of what a tick leaves out: while the job runs, and once it has ended.
+MAX_GAP_BYTES, MAX_FINAL_BYTES = 1 << 20, 512 << 20
+_READ_BYTES = 4 << 20
+
+
+class StreamErrors:
+    """The errors in output that passes through this process. Of a flood, the start and the end are searched."""
+
+    def __init__(self) -> None:
+        self._scanner = ErrorScanner()
+        self._lock = threading.Lock()
+        self._parts: list[tuple[float, bytes]] = []
+        self._size = 0
+
+    def add(self, data: bytes) -> None:
+        with self._lock:
+            self._parts.append((time.monotonic(), data))
+            self._size += len(data)
+            if self._size > 2 * _READ_BYTES:
+                ends = list(accumulate(len(text) for _, text in self._parts))
+                del self._parts[bisect(ends, MAX_GAP_BYTES) : bisect(ends, self._size - MAX_GAP_BYTES)]
+                self._size = sum(len(text) for _, text in self._parts)
+
+    def take(self, settings: Settings) -> tuple[LoggedError, ...]:
+        with self._lock:
+            parts, self._parts, self._size = self._parts, [], 0
+        now = time.monotonic()
+        return tuple(error for part in parts for error in self._scanner.read([part], now, settings))
+
+
+def errors_in_file(
+    scanner: ErrorScanner, files: Files, gap: Span, mtime: float, now: float, settings: Settings, purpose: str
+) -> list[LoggedError]:
+    def chunks() -> Iterator[bytes]:
+        for start in range(0, gap.length, _READ_BYTES):
+            span = Span(gap.path, gap.offset + start, min(_READ_BYTES, gap.length - start))
+            data = b"".join(files.read([span], purpose))
+            yield from (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
+
+    return [
+        error for chunk in near_errors(chunks()) for error in scanner.read([(mtime, chunk)], now, settings)
+    ]
+
+
+def errors_in_gap(
+    scanner: ErrorScanner, archive: LogArchive, since: float, until: float, now: float, settings: Settings
+) -> list[LoggedError]:
+    errors: list[LoggedError] = []
+    for chunk in archive(since, MAX_GAP_BYTES):
+        entries = [entry for entry in stamped_entries(chunk) if since < entry[0] < until]
+        errors += scanner.read(entries, now, settings)
+    return errors
+
+
+def read_last_lines(
+    archive: LogArchive, since: float, ended: float, now: float, settings: Settings
+) -> LastLines:
+    """The times are on the node's clock, but for `now`. The kubelet rounds `ended` down to a whole second."""
+    scanner, now = ErrorScanner(), max(now, ended + 1)
+    errors: list[LoggedError] = []
+    tail: deque[tuple[float, bytes]] = deque(maxlen=MAX_LINES)
+    for chunk in archive(since, MAX_FINAL_BYTES):
+        # What is later comes from the next container.
+        entries = [entry for entry in stamped_entries(chunk) if since <= entry[0] < ended + 3]
+        errors += scanner.read(entries, now, settings)
+        tail += entries
+    errors += scanner.read([(tail[-1][0], b"\n")] if tail else [], now, settings)
+    lines = [(max(0.0, now - moment), line) for moment, text in tail for line in split_lines(text.rstrip())]
+    steps = read_steps([line for _, line in lines], [age for age, _ in lines], settings, size=0)
+    return LastLines(Logs(steps=(steps,), errors=tuple(errors)), round(now - ended, 3), positions_in(steps))
