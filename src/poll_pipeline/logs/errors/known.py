@@ -147,22 +147,53 @@ def _line(origin: str, pattern: str, *needles: str, if_known: bool = False) -> K
 
 KNOWN_LINES = (
     # torchrun, DeepSpeed, mp.spawn, Lightning, subprocess, Open MPI and a DataLoader
-    _line("launcher", rf"failed \(exitcode: {_CODE}\) local_rank: (?P<local>\d+) \(pid: (?P<pid>\d+)", "exitcode"),
+    _line(
+        "launcher",
+        rf"failed \(exitcode: {_CODE}\) local_rank: (?P<local>\d+) \(pid: (?P<pid>\d+)",
+        "exitcode",
+    ),
     _line("launcher", rf"^ *exitcode +: {_CODE} \(pid: (?P<pid>\d+)", "exitcode"),
     _line("launcher", rf"exits with return code = {_CODE}", "with return code"),
-    _line("launcher", rf"process (?P<local>\d+) terminated with (?:signal {_SIGNAL}|exit code {_CODE})", "terminated with"),
-    _line("launcher", rf"\[rank: (?P<rank>\d+)\] Child process .{{0,30}} terminated with code {_CODE}", "terminated with"),
+    _line(
+        "launcher",
+        rf"process (?P<local>\d+) terminated with (?:signal {_SIGNAL}|exit code {_CODE})",
+        "terminated with",
+    ),
+    _line(
+        "launcher",
+        rf"\[rank: (?P<rank>\d+)\] Child process .{{0,30}} terminated with code {_CODE}",
+        "terminated with",
+    ),
     _line("launcher", rf"died with <Signals\.{_SIGNAL}", "Signals."),
-    _line("launcher", rf"process rank (?P<rank>\d+) .{{0,200}} exited on signal \d+ \({_SIGNAL}", "on signal"),
+    _line(
+        "launcher", rf"process rank (?P<rank>\d+) .{{0,200}} exited on signal \d+ \({_SIGNAL}", "on signal"
+    ),
     # bash and dash
     _line("launcher", rf"^(?:\S+: line \d+: +\d+ ){_SIGNAL}\b", ": line "),
     _line("launcher", rf"^{_SIGNAL}(?: \(core dumped\))?$", "Killed", "Segmentation", "core dumped"),
     _line("uncaught", rf"Fatal Python error: {_SIGNAL}", "Fatal Python"),
     _line("uncaught", rf"Caught signal \d+ \({_SIGNAL}", "Caught signal"),
-    _line("uncaught", r"terminate called after throwing an instance of '(?P<type>[\w:]+)", "terminate called"),
+    _line(
+        "uncaught", r"terminate called after throwing an instance of '(?P<type>[\w:]+)", "terminate called"
+    ),
     _line("uncaught", r"(?:\[Rank (?P<rank>\d+)\] )?Watchdog caught collective", "Watchdog caught"),
-    _line("uncaught", r"(?:Rank (?P<rank>\d+)\] )?(?:Process group|ProcessGroupNCCL's) watchdog", "watchdog ", if_known=True),
-    _line("caught", "", "NCCL WARN", "NVRM: Xid", "CUDA error", "out of memory", "No space left", "quota exceeded", if_known=True),
+    _line(
+        "uncaught",
+        r"(?:Rank (?P<rank>\d+)\] )?(?:Process group|ProcessGroupNCCL's) watchdog",
+        "watchdog ",
+        if_known=True,
+    ),
+    _line(
+        "caught",
+        "",
+        "NCCL WARN",
+        "NVRM: Xid",
+        "CUDA error",
+        "out of memory",
+        "No space left",
+        "quota exceeded",
+        if_known=True,
+    ),
 )
 # A process's death that its parent raises as an exception.
 KILLED_WORKER = re.compile(rf"DataLoader worker \(pid \d+\) is killed by signal: {_SIGNAL}")
