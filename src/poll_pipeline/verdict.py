@@ -178,7 +178,7 @@ class Stack:
     """The threads, `count` in all, that wait for the same thing in the same place. Frames are innermost first.
 
     `pids` are as the container sees them. `pods` is filled where a gang's stacks are merged. A `bystander`
-    is one that the job does not wait for, which only `explain` shows.
+    is one that the job does not wait for, which only `explain` shows. `more_ranks` were left out of `ranks`.
     """
 
     wait: str
@@ -189,6 +189,7 @@ class Stack:
     pids: tuple[int, ...] = ()
     pods: tuple[str, ...] = ()
     bystander: bool = False
+    more_ranks: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -252,6 +253,15 @@ class Evidence:
         return getattr(self, signal)
 
 
+@dataclass(frozen=True, slots=True)
+class Remedy:
+    """What to do next. `ladder` and `rung` are set only where the evidence points at a known ladder."""
+
+    ladder: str | None
+    rung: int | None
+    text: str
+
+
 class GangRole(StrEnum):
     MEMBER = "member"
     CULPRIT = "culprit"
@@ -272,6 +282,9 @@ class Gang:
     culprit_node: str | None = None
     stacks: tuple[Stack, ...] = ()
     culprit_gpu: int | None = None
+    # Only of a culprit whose status is `unknown`, as on a lost node.
+    culprit_summary: str | None = None
+    culprit_remedy: Remedy | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -287,15 +300,6 @@ class Advisory:
     name: str
     summary: str
     value: float | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Remedy:
-    """What to do next. `ladder` and `rung` are set only where the evidence points at a known ladder."""
-
-    ladder: str | None
-    rung: int | None
-    text: str
 
 
 @dataclass(frozen=True, slots=True)

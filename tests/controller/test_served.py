@@ -13,15 +13,17 @@ from poll_pipeline.controller.served import ServedFleet
 from poll_pipeline.daemon.access import Gatekeeper
 from poll_pipeline.daemon.controller_key import KnownControllers
 from poll_pipeline.daemon.http import Routes
-from poll_pipeline.daemon.messages import Request
+from poll_pipeline.daemon.messages import HttpError, Request
 from poll_pipeline.kube.client import ApiError
 from poll_pipeline.kube.key_hashes import add_key_hash, read_key_hashes
 from poll_pipeline.web.jobs import jobs_of
+from poll_pipeline.web.site import Site
+from poll_pipeline.web.source import IncidentListing
 from tests.agent.made_up import verdict
 from tests.controller.rig import HOME, MadeUpApi, Rig, pod_path, stalled, working
 from tests.support.receiver import get
 from tests.support.waiting import wait_for
-from tests.web.made_up import bad_night
+from tests.web.made_up import Document, bad_night
 
 GPUS = {
     "containers": [{"name": "main", "resources": {"limits": {"nvidia.com/gpu": "4"}}}],
@@ -138,10 +140,90 @@ def test_incidents_are_read_once_for_many_pages_and_kept_without_their_evidence(
     assert reader.whole(incident.namespace, incident.name) == incident
 
 
-@pytest.mark.parametrize(("status", "said"), [(404, "are off"), (403, "are off"), (0, "cannot be read now")])
-def test_incidents_that_cannot_be_read_are_not_shown_as_none(status, said):
+@pytest.mark.parametrize(
+    ("enabled", "status", "said"),
+    [
+        (False, 404, "are off"),
+        (False, 403, "are off"),
+        (False, 401, "does not let the controller read"),
+        (True, 404, "has no resource"),
+        (True, 403, "does not let the controller read"),
+        (True, 401, "does not let the controller read"),
+        (True, 0, "cannot be read now"),
+    ],
+)
+def test_incidents_that_cannot_be_read_are_not_shown_as_none_or_as_deleted(enabled, status, said):
     def refuse(*_):
         raise ApiError(status, "no")
 
-    reader = IncidentReader(SimpleNamespace(get=refuse), None)
+    reader = IncidentReader(SimpleNamespace(get=refuse), None, enabled=enabled)
     wait_for(lambda: said in reader.listing().problem, "the problem to be told")
+    with pytest.raises(HttpError) as refusal:
+        reader.whole("ml", "train-1")
+    assert said in refusal.value.notes[0]
+
+
+def page_of(rig):
+    fleet = ServedFleet(rig.reconciler, lambda _: None, SimpleNamespace(listing=IncidentListing))
+    site = Site(fleet, Gatekeeper(), kept_seconds=0)
+
+    def page(path):
+        answer = site(Request(path, "127.0.0.1", "127.0.0.1"))
+        return answer.status, Document(answer.body.decode()).text
+
+    return page
+
+
+@pytest.mark.parametrize(
+    ("status", "said"),
+    [
+        (None, "still reading"),
+        (401, "refuses the controller"),
+        (403, "refuses the controller"),
+        (0, "can't read"),
+    ],
+)
+def test_a_controller_that_cannot_see_the_cluster_calls_no_job_deleted(rig, status, said):
+    def refuse(*_):
+        raise ApiError(status, "no")
+
+    if status is not None:
+        rig.api.get = refuse
+        rig.round()
+    page = page_of(rig)
+    (_, front), (code, job) = page("/"), page("/jobs/ml/train")
+    assert (code, said in front, said in job) == (503, True, True)
+    assert [words for words in ("deleted", "No pods are watched", "0 stalled") if words in front + job] == []
+
+
+def test_a_healthy_pod_is_shown_as_it_is_now_and_not_as_it_was_published(rig):
+    rig.add_pod("trainer")
+    agent = rig.agent("one")
+    agent.say(replace(verdict("running", "quiet", "trainer"), summary="First look."))
+    agent.hold(replace(verdict("running", "transferring", "trainer"), summary="It receives 78 kB/s."))
+    rig.until_served("trainer", "running", "quiet")
+    page = page_of(rig)
+    wait_for(lambda: "It receives 78 kB/s. For" in page("/jobs/ml/trainer")[1], "the present verdict")
+    wait_for(lambda: "transferring" in page("/")[1], "the present reason")
+
+    agent.server.close()
+    shown = " ".join(page_of(rig)(path)[1] for path in ("/", "/jobs/ml/trainer"))
+    assert [words for words in ("First look", "quiet", "No trouble is reported") if words in shown] == [
+        "No trouble is reported"
+    ]
+
+
+def test_a_silenced_gang_says_so_and_how_to_end_it(rig):
+    agent, page = rig.agent("one"), page_of(rig)
+    for name in "ab":
+        rig.add_pod(name, **{"poll-pipeline/gang": "ring"})
+        agent.say(verdict("running", "quiet", name))
+
+    def silence(name, until, shown):
+        rig.api.patch(pod_path(name), {"metadata": {"annotations": {"poll-pipeline/quiet-until": until}}})
+        rig.until(lambda: shown in page("/jobs/ml/ring")[1], shown)
+
+    silence("a", "2999-01-01T02:00:00+02:00", "only 1 of its 2 pods")
+    silence("b", "2999-01-01T00:00:00Z", "poll-pipeline silence -n ml -l poll-pipeline/gang=ring --end")
+    assert "silenced until 2999-01-01 00:00 UTC" in page("/?q=silenced")[1]
+    silence("b", "2020-01-01T00:00:00Z", "poll-pipeline silence -n ml a --end")

@@ -25,6 +25,7 @@ FLAGS = (
 # Chromium looks up its maker's hosts as it starts.
 ONLY_LOOPBACK = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 PATIENCE = 120
+KEY_CODES = {"Tab": 9, "Enter": 13, "End": 35, "ArrowLeft": 37, "ArrowRight": 39, "ArrowDown": 40, "Paste": 0}
 
 
 class Tab:
@@ -34,6 +35,7 @@ class Tab:
         self.complaints = []
         self._call("Log.enable")
         self._call("Runtime.enable")
+        self._call("Emulation.setFocusEmulationEnabled", enabled=True)
 
     def open(self, url, width=1280, height=900, scheme="light"):
         self._call(
@@ -51,7 +53,7 @@ class Tab:
 
     def run(self, script):
         return (
-            self._call("Runtime.evaluate", expression=script, returnByValue=True)
+            self._call("Runtime.evaluate", expression=script, returnByValue=True, awaitPromise=True)
             .get("result", {})
             .get("value")
         )
@@ -61,6 +63,23 @@ class Tab:
 
     def type(self, text):
         self._call("Input.insertText", text=text)
+
+    def press(self, key, *, commands=()):
+        """`commands` are the editor's, such as `paste`."""
+        for kind in ("keyDown", "keyUp"):
+            self._call(
+                "Input.dispatchKeyEvent",
+                type=kind,
+                key=key,
+                windowsVirtualKeyCode=KEY_CODES[key],
+                text="\r" if key == "Enter" else "",
+                commands=list(commands) if kind == "keyDown" else [],
+            )
+
+    def refresh(self):
+        """As the page does every five seconds."""
+        self.run("refresh()")
+        assert self.run("document.getElementById('stale').hidden")
 
     def screenshot(self):
         return base64.b64decode(self._call("Page.captureScreenshot")["data"])

@@ -11,7 +11,7 @@ from poll_pipeline.daemon.http import HttpServer
 from poll_pipeline.gangs import GangVerdict
 from poll_pipeline.model.incident import Incident, RecoveryStep
 from poll_pipeline.model.series import SeriesRecorder
-from poll_pipeline.model.stacks import describe_stacks
+from poll_pipeline.model.stacks import describe_stacks, merge_stacks
 from poll_pipeline.settings import Settings
 from poll_pipeline.verdict import (
     AgeEvidence,
@@ -19,6 +19,8 @@ from poll_pipeline.verdict import (
     Confidence,
     CpuEvidence,
     Evidence,
+    Failure,
+    FailureKind,
     Frame,
     Gang,
     GangRole,
@@ -73,11 +75,13 @@ def hung_gang(
         Frame("all_reduce", "torch/distributed/distributed_c10d.py", 2810),
         Frame("step", "train.py", 61, True),
     )
-    others = tuple(other for other in range(8 * size) if other != rank)
-    stacks = (
-        Stack(wait="file-lock", frames=lock, ranks=(rank,), pods=(names[culprit],)),
-        Stack(wait="collective", frames=(*reduce, train), ranks=others, count=len(others), pods=tuple(names)),
-    )
+
+    def own_stacks(number):
+        others = tuple(other for other in range(8 * number, 8 * number + 8) if other != rank)
+        waiting = Stack(wait="collective", frames=(*reduce, train), ranks=others, count=len(others))
+        return (Stack(wait="file-lock", frames=lock, ranks=(rank,)),) * (number == culprit) + (waiting,)
+
+    stacks = merge_stacks(replace(one, pods=(pod,)) for n, pod in enumerate(names) for one in own_stacks(n))
     summary, remedy = (
         describe_stacks(stacks),
         Remedy(None, None, "See who holds the lock, then restart the job."),
@@ -87,11 +91,12 @@ def hung_gang(
             f"research/{pod}",
             "stalled",
             "lock-wait" if number == culprit else "waiting-on-peer",
-            summary if number == culprit else "Its ranks wait in a collective.",
+            f"Rank {rank} cannot get a lock." if number == culprit else "Its ranks wait in a collective.",
             f"gpu-{number + 11}",
             remedy=remedy,
             evidence=Evidence(
-                ranks=RankEvidence(state="stuck", numbers=tuple(range(8 * number, 8 * number + 8)))
+                ranks=RankEvidence(state="stuck", numbers=tuple(range(8 * number, 8 * number + 8))),
+                stacks=own_stacks(number),
             ),
             gang=Gang(
                 name,
@@ -117,7 +122,10 @@ def hung_gang(
         straggler=None,
         members=tuple(names),
     )
-    return [JobPod(each, name, 8, str(number), gang) for number, each in enumerate(verdicts)]
+    selector = f"jobset.sigs.k8s.io/jobset-name={prefix}"
+    return [
+        JobPod(each, name, 8, str(number), gang, selector=selector) for number, each in enumerate(verdicts)
+    ]
 
 
 def history():
@@ -168,12 +176,16 @@ def incident(pod, hours_ago=5, minutes=40, gpus=8, ending="evicted", **fields):
 class MadeUpFleet:
     def __init__(self, pods, incidents=()):
         self.listed, self.recorded, self._series = list(pods), list(incidents), history()
+        self.trouble = None
 
     def pods(self):
         return self.listed
 
     def warning(self):
-        return None
+        return self.trouble
+
+    def present_verdicts(self, pods):
+        return {}
 
     def series(self, pod):
         return self._series
@@ -191,7 +203,7 @@ def bad_night():
         "No progress for 41 min. A download has stopped: the peer closed its socket, and 25 bytes lie unread."
     )
     blind = Evidence(blind=(Blindness("gpu", "no dcgm-exporter runs on this node", "set dcgm_url"),))
-    gang = hung_gang(phase="checkpoint", step=41200)
+    gang = hung_gang(phase="checkpoint", step=41200, labels={"team": "pretraining"})
     pods = [
         *gang,
         JobPod(
@@ -219,7 +231,20 @@ def bad_night():
             1,
         ),
         JobPod(
-            judged("vision/tokenize-2", "dead", "oom-killed", "It was killed for want of memory.", minutes=3),
+            judged(
+                "vision/tokenize-2",
+                "dead",
+                "oom-killed",
+                "It was killed for want of memory.",
+                minutes=3,
+                failure=Failure(
+                    kind=FailureKind.OUT_OF_MEMORY,
+                    summary="Process 7 was killed at its limit of 8 GB.",
+                    time=ago(3),
+                ),
+                remedy=Remedy(None, None, "Raise its limit."),
+                labels={"team": "data"},
+            ),
             "Job/tokenize",
         ),
         JobPod(

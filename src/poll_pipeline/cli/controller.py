@@ -55,6 +55,8 @@ def controller(
 
         tasks.append(recovery(read_model(Policy, policy), recovery_state))
     options = DaemonOptions(mode="controller", **vars(where))
-    serve_controller(options, load_settings(config), termination, tasks)
+    serve_controller(
+        options, load_settings(config), termination, tasks, keeps_incidents=retention is not None
+    )
     # Python would wait for the threads that are still calling agents.
     os._exit(0)

@@ -23,8 +23,9 @@ _MOST_SHARE = 0.05
 
 
 class IncidentReader:
-    def __init__(self, kube: Kube, scope: str | None) -> None:
-        self._kube, self._scope = kube, scope
+    def __init__(self, kube: Kube, scope: str | None, *, enabled: bool = True) -> None:
+        """`enabled`: this controller keeps incidents, and so should be able to read them."""
+        self._kube, self._scope, self._enabled = kube, scope, enabled
         self._lock = threading.Lock()
         self._listing = IncidentListing(problem="The incidents are still being read.")
         self._reading: Future[None] | None = None
@@ -43,21 +44,25 @@ class IncidentReader:
         try:
             return get_incident(self._kube, namespace, name)
         except ApiError as error:
-            if isinstance(error, IncidentsUnavailableError) or error.is_refusal:
+            # The name is one that no incident can have.
+            if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
                 return None
-            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, f"Cannot read the incident: {error}") from None
+            raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, self._describe(error)) from None
+
+    def _describe(self, error: ApiError) -> str:
+        if isinstance(error, IncidentsUnavailableError) and not self._enabled:
+            return "Incidents are off. The chart value is incidents.enabled."
+        if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            return f"The API server does not let the controller read the incidents: {error}"
+        return f"The incidents cannot be read now: {error}"
 
     def _read(self) -> None:
         started = time.monotonic()
         try:
             stored = list_stored(self._kube, self._scope)
             self._listing = self._with_bills(newest_first(_brief(s.incident) for s in stored if s.incident))
-        except IncidentsUnavailableError:
-            self._listing = IncidentListing(
-                problem="Incidents are off. The chart value is incidents.enabled."
-            )
         except ApiError as error:
-            self._listing = self._listing._replace(problem=f"The incidents cannot be read now: {error}")
+            self._listing = self._listing._replace(problem=self._describe(error))
         finally:
             self._due = started + max(_LEAST_PAUSE_SECONDS, (time.monotonic() - started) / _MOST_SHARE)
 

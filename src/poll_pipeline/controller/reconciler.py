@@ -15,6 +15,7 @@ from poll_pipeline.controller.gangs import GangState
 from poll_pipeline.controller.pacing import share_of_round
 from poll_pipeline.controller.pod_state import PodState
 from poll_pipeline.controller.view import FleetEntry, FleetPod, FleetSnapshot, GangKey, PodName
+from poll_pipeline.kube.client import ApiError
 from poll_pipeline.kube.feed import PodFeed
 from poll_pipeline.model.pod import Pod
 from poll_pipeline.model.ranking import worst_first
@@ -47,6 +48,11 @@ class FleetReconciler:
         self._gangs: dict[GangKey, GangState] = defaultdict(GangState)
         # By the name of the agent's Lease.
         self._questions: dict[str, Question] = defaultdict(Question)
+
+    @property
+    def api_error(self) -> ApiError | None:
+        """Why the pods or the Leases can't be read now."""
+        return self._feed.error or self._agents.listing.error
 
     def verdicts(self) -> list[Verdict]:
         return worst_first(entry.verdict for entry in self.snapshot.entries.values())

@@ -1,16 +1,21 @@
 """The fleet as the routes and the page show it."""
 
+import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from http import HTTPStatus
 
 from poll_pipeline.controller.incident_reader import IncidentReader
 from poll_pipeline.controller.pods import SeenPod
+from poll_pipeline.controller.present_verdicts import PresentVerdicts
 from poll_pipeline.controller.reconciler import FleetReconciler
 from poll_pipeline.controller.view import FleetEntry
+from poll_pipeline.gangs.membership import selector_of
 from poll_pipeline.model.incident import Incident
 from poll_pipeline.model.owners import owner_of
 from poll_pipeline.model.pod import Pod
 from poll_pipeline.model.series import Series
+from poll_pipeline.settings.annotations import end_of_declared_wait
 from poll_pipeline.verdict import Status, Verdict
 from poll_pipeline.web.source import IncidentListing, JobPod
 
@@ -23,6 +28,7 @@ class ServedFleet:
         self._reconciler = reconciler
         self._series = series
         self._incidents = incidents
+        self._present = PresentVerdicts(reconciler.confirm)
 
     def owners(self, verdict: Verdict) -> Collection[str]:
         entry = self._entry(verdict)
@@ -32,7 +38,7 @@ class ServedFleet:
         snapshot = self._reconciler.snapshot
         entries = snapshot.entries.values()
         gangs = {(gang.namespace, gang.name): gang for gang in snapshot.gangs}
-        replaced = _replaced(entries)
+        replaced, now = _replaced(entries), time.time()
         for entry in entries:
             pod = entry.pod
             yield JobPod(
@@ -44,14 +50,34 @@ class ServedFleet:
                 pod.uid in replaced,
                 entry.lost,
                 entry.unreachable,
+                owner_of(pod),
+                selector_of(pod) if entry.gang else "",
+                None if pod.finished else end_of_declared_wait(pod.annotations, now),
+                dated=entry.verdict.status is Status.RUNNING and not (entry.confirmed or entry.spoken_for),
             )
 
     def warning(self) -> str | None:
-        if self._reconciler.snapshot.synced:
+        snapshot, error = self._reconciler.snapshot, self._reconciler.api_error
+        if snapshot.synced and not error:
             return None
-        return (
-            "The controller is not up to date with the cluster. Jobs may be missing, or shown as they were."
-        )
+        if error:
+            refused = error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+            what = (
+                "The API server refuses the controller"
+                if refused
+                else "The controller can't read the cluster"
+            )
+            why = f"{what}: {str(error).rstrip('.')}."
+        else:
+            why = "The controller is still reading the cluster."
+        return f"{why} Jobs may be missing, or shown as they were."
+
+    def present_verdicts(self, pods: Sequence[JobPod]) -> dict[tuple[str, str], Verdict]:
+        entries = filter(None, (self._entry(pod.verdict) for pod in pods))
+        verdicts = self._present.of(entry.pod for entry in entries)
+        # A change of status is published at once, and comes with the next snapshot.
+        running = (verdict for verdict in verdicts if verdict.status is Status.RUNNING)
+        return {(v.workload.namespace or "", v.workload.pod or ""): v for v in running}
 
     def series(self, pod: JobPod) -> Series | None:
         entry = self._entry(pod.verdict)

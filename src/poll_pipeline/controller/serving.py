@@ -35,7 +35,12 @@ _GARBAGE_SECONDS, _LAST_DELIVERY_SECONDS = 30.0, 5.0
 
 
 def serve_controller(
-    options: DaemonOptions, settings: Settings, termination: Termination, tasks: Sequence[LeaderTaskFactory]
+    options: DaemonOptions,
+    settings: Settings,
+    termination: Termination,
+    tasks: Sequence[LeaderTaskFactory],
+    *,
+    keeps_incidents: bool = False,
 ) -> None:
     address = parse_listen(options.listen)
     kube = Kube(options.kubeconfig, options.context, settings.probe_timeout)
@@ -57,7 +62,9 @@ def serve_controller(
     registry.register(FleetCollector(controller.reconciler, controller.leading))
     registry.register(OutboxCollector([controller.annotator.outbox, *context.outboxes]))
     gatekeeper = Gatekeeper(AccessReviewer(kube).may_get, close_verdicts=settings.close_verdicts)
-    fleet = ServedFleet(controller.reconciler, agents.series, IncidentReader(kube, scope))
+    fleet = ServedFleet(
+        controller.reconciler, agents.series, IncidentReader(kube, scope, enabled=keeps_incidents)
+    )
     page = Site(fleet, gatekeeper)
     server = HttpServer(
         address, Routes(fleet, registry, controller.healthy, controller.ready, gatekeeper, page=page)

@@ -32,7 +32,7 @@ class HttpError(Exception):
     """The server sends its `answer`."""
 
     def __init__(self, status: HTTPStatus, *notes: str) -> None:
-        self.answer = plain(status, *notes)
+        self.answer, self.notes = plain(status, *notes), notes
 
 
 @dataclass(frozen=True, slots=True)

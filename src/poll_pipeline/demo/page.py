@@ -36,6 +36,9 @@ class DemoFleet:
     def warning(self) -> None:
         return None
 
+    def present_verdicts(self, pods: object) -> dict[tuple[str, str], Verdict]:
+        return {}
+
     def series(self, pod: JobPod) -> Series:
         with self._lock:
             return self._recorders[pod.job].series(self._settings)

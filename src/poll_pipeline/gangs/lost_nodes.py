@@ -8,7 +8,7 @@ from poll_pipeline.gangs.history import Member, MemberHistory
 from poll_pipeline.gangs.terms import advances
 from poll_pipeline.model.reasons import Reason
 from poll_pipeline.util.formatting import count
-from poll_pipeline.verdict import Remedy, Status
+from poll_pipeline.verdict import Gang, Remedy, Status, Verdict
 
 _SEE_TO_THE_NODE = Remedy(
     None, None, "Check the node. If it is not coming back, delete it and restart the job."
@@ -25,6 +25,13 @@ def marked_if_lost(member: Member) -> Member:
     )
     lost = replace(verdict, reason=Reason.NODE_LOST.value, summary=summary, remedy=_SEE_TO_THE_NODE)
     return replace(member, verdict=lost)
+
+
+def with_culprits_finding(place: Gang, culprit: Verdict | None) -> Gang:
+    """A culprit that is lost or removed opens no incident, so the others' verdicts carry what is known of it."""
+    if culprit is None or culprit.status is not Status.UNKNOWN:
+        return place
+    return replace(place, culprit_summary=culprit.summary, culprit_remedy=culprit.remedy)
 
 
 def blame_for_lost_node(tracks: Mapping[str, MemberHistory]) -> Blame | None:

@@ -8,7 +8,7 @@ from poll_pipeline.gangs.blame import Blame, BlameContext, blame_for_hang, find_
 from poll_pipeline.gangs.failures import count_failures, is_replaced
 from poll_pipeline.gangs.hangs import as_hung, gang_stacks, is_hung
 from poll_pipeline.gangs.history import GangHistory, Member, MemberHistory
-from poll_pipeline.gangs.lost_nodes import blame_for_lost_node, marked_if_lost
+from poll_pipeline.gangs.lost_nodes import blame_for_lost_node, marked_if_lost, with_culprits_finding
 from poll_pipeline.gangs.overdue import with_overdue_shared
 from poll_pipeline.gangs.straggler import follow_stragglers, with_straggler
 from poll_pipeline.gangs.terms import has_advisory, has_hardware_fault, is_disrupted, is_live
@@ -116,7 +116,7 @@ def judge_gang(history: GangHistory, members: Sequence[Member], now: float, inte
             stacks if troubled else (),
             gpu,
         )
-        return replace(verdicts[key], gang=place)
+        return replace(verdicts[key], gang=with_culprits_finding(place, culprit))
 
     return GangJudgement(history, [placed(member.key) for member in members], gang)
 

@@ -6,6 +6,7 @@ from enum import StrEnum
 from itertools import groupby
 from typing import Self, TypeVar
 
+from poll_pipeline.util.formatting import count
 from poll_pipeline.verdict import Frame, Stack, Verdict, Workload
 
 _T = TypeVar("_T", int, str)
@@ -84,6 +85,7 @@ def merge_stacks(stacks: Iterable[Stack]) -> tuple[Stack, ...]:
             group[0],
             count=sum(stack.count for stack in group),
             ranks=_union((stack.ranks for stack in group), _MOST_RANKS),
+            more_ranks=_ranks_left_out(group),
             processes=_union((stack.processes for stack in group), _MOST_NAMES),
             pids=_union((stack.pids for stack in group), _MOST_NAMES),
             pods=_union((stack.pods for stack in group), _MOST_NAMES),
@@ -97,6 +99,11 @@ def _union(groups: Iterable[tuple[_T, ...]], most: int) -> tuple[_T, ...]:
     return tuple(sorted({item for group in groups for item in group})[:most])
 
 
+def _ranks_left_out(group: Sequence[Stack]) -> int:
+    listed = len({rank for stack in group for rank in stack.ranks})
+    return max(0, listed - _MOST_RANKS) + sum(stack.more_ranks for stack in group)
+
+
 def _oddness(stack: Stack) -> tuple[bool, int, int, bool, int, tuple[int, ...]]:
     # A collective is only queued, so its ranks wait at any later line.
     place = _ORDER.get(WaitsFor.COLLECTIVE if stack.wait == WaitsFor.GPU else stack.wait, _FOLLOWERS)
@@ -104,7 +111,7 @@ def _oddness(stack: Stack) -> tuple[bool, int, int, bool, int, tuple[int, ...]]:
     return (
         stack.bystander,
         max(place, _FOLLOWERS - 1),
-        len(stack.ranks or stack.pids),
+        len(stack.ranks or stack.pids) + stack.more_ranks,
         foreign,
         place,
         stack.ranks,
@@ -179,6 +186,8 @@ def _name(frame: Frame) -> str:
 
 
 def _subject(stack: Stack) -> str:
+    if stack.more_ranks:
+        return count(len(stack.ranks) + stack.more_ranks, "rank")
     if stack.ranks:
         return f"Rank{'s' if len(stack.ranks) > 1 else ''} {describe_numbers(stack.ranks)}"
     names = f" ({', '.join(stack.processes[:2])})" if stack.processes else ""

@@ -1,6 +1,7 @@
 """The settings that a pod gives itself."""
 
 from collections.abc import Mapping
+from datetime import datetime
 
 from poll_pipeline.settings.loading import field_name, with_each_valid
 from poll_pipeline.settings.model import Settings
@@ -34,9 +35,13 @@ def setting_annotations(annotations: Mapping[str, str]) -> dict[str, str]:
 
 
 def declares_a_wait(annotations: Mapping[str, str], now: float) -> bool:
+    return end_of_declared_wait(annotations, now) is not None
+
+
+def end_of_declared_wait(annotations: Mapping[str, str], now: float) -> datetime | None:
     wait = {key: value for key, value in annotations.items() if field_name(key).endswith("/quiet_until")}
-    until = with_annotations(Settings.model_construct(), wait)[0].quiet_until
-    return until is not None and until.timestamp() > now
+    until = with_annotations(Settings.model_construct(), wait)[0].quiet_until if wait else None
+    return until if until and until.timestamp() > now else None
 
 
 def with_annotations(settings: Settings, annotations: Mapping[str, str]) -> tuple[Settings, list[str]]:

@@ -35,7 +35,7 @@ def _whose(stack: Stack, nodes: Mapping[str, str | None]) -> str:
     if stack.ranks and stack.pids:
         names = f" ({_some(stack.processes)})" if stack.processes else ""
         facts.append(f"pid{'s' if len(stack.pids) > 1 else ''} {describe_numbers(stack.pids)}{names}")
-    if stack.count > max(1, len(stack.ranks or stack.pids)):
+    if stack.count > max(1, len(stack.ranks or stack.pids) + stack.more_ranks):
         facts.append(count(stack.count, "thread"))
     return "; ".join(facts)
 

@@ -1,18 +1,19 @@
 """Pods gathered into jobs, and what the jobs add up to."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
 from poll_pipeline.model.ranking import pages, urgency
 from poll_pipeline.model.reasons import Trait, has_trait
-from poll_pipeline.verdict import STALLS, Advisory, GangRole, Stack, Status, Verdict
+from poll_pipeline.verdict import STALLS, Advisory, FailureKind, Stack, Status, Verdict
 from poll_pipeline.web.source import JobPod
 
 _FAULTS = STALLS | {Status.DEAD}
-_MOST_CELLS = 1024
+# Most stalls of low confidence are waits. But a hang across many pods may never get more.
+_DOUBTFUL_WEIGHT = 0.1
 
 
 class Tone(StrEnum):
@@ -50,9 +51,21 @@ class JobView:
     gpus_at_stake: int
 
     @property
+    def present(self) -> list[JobPod]:
+        return [pod for pod in self.pods if not pod.replaced]
+
+    @property
+    def silenced(self) -> list[JobPod]:
+        return [pod for pod in self.present if pod.silenced_until]
+
+    @property
+    def labels(self) -> dict[str, str]:
+        return next((pod.verdict.labels for pod in (self.lead, *self.pods) if pod.verdict.labels), {})
+
+    @property
     def stepper(self) -> JobPod | None:
         """The pod whose steps are the job's. Often one rank alone prints them. A sweep's pods each have their own."""
-        present = [pod for pod in self.pods if not pod.replaced]
+        present = self.present
         if len(present) > 1 and not any(pod.gang for pod in present):
             return None
         stepping = (pod for pod in present if pod.verdict.step is not None)
@@ -61,8 +74,9 @@ class JobView:
     @property
     def advisories(self) -> list[Advisory]:
         """One of each name, from whichever pod has it."""
-        present = (pod.verdict for pod in reversed(self.pods) if not pod.replaced)
-        return list({each.name: each for verdict in present for each in verdict.advisories}.values())
+        return list(
+            {each.name: each for pod in self.present[::-1] for each in pod.verdict.advisories}.values()
+        )
 
     @property
     def foremost(self) -> JobPod:
@@ -70,10 +84,25 @@ class JobView:
         well = tone_of(self.verdict) is Tone.WELL
         return self.culprit or (self.stepper if well else None) or self.lead
 
-    def mentions(self, text: str) -> bool:
-        """`text` is in lower case."""
-        places = (f"{pod.name} {pod.verdict.workload.node or ''}" for pod in self.pods)
-        return text in " ".join((f"{self.namespace}/{self.name}", self.verdict.reason, *places)).lower()
+    @property
+    def failed(self) -> Verdict | None:
+        """The verdict that tells of the job's first cause of death, or of its last restart."""
+        verdicts = (pod.verdict for pod in (self.culprit or self.lead, *self.pods) if pod.verdict.failure)
+        # A peer's failure is only an echo.
+        return min(
+            verdicts, key=lambda v: bool(v.failure and v.failure.kind is FailureKind.PEER), default=None
+        )
+
+    def pod(self, name: str) -> JobPod | None:
+        return next((pod for pod in self.pods if pod.name == name), None)
+
+    def with_verdicts(self, verdicts: Mapping[tuple[str, str], Verdict]) -> "JobView":
+        """With newer verdicts on some of its `dated` pods, by namespace and name. The pods keep their order."""
+        pods = [
+            pod._replace(verdict=newer, dated=False) if (newer := verdicts.get(pod.key)) else pod
+            for pod in self.pods
+        ]
+        return _job_of(pods) if verdicts else self
 
 
 def stacks_of(verdict: Verdict) -> tuple[Stack, ...]:
@@ -81,16 +110,17 @@ def stacks_of(verdict: Verdict) -> tuple[Stack, ...]:
 
 
 def jobs_of(pods: Iterable[JobPod]) -> list[JobView]:
-    """Worst first. Among equals, the one with more GPUs at stake."""
+    """Those in trouble come first, by what it costs."""
     groups: dict[tuple[str, str], list[JobPod]] = defaultdict(list)
     for pod in pods:
         groups[pod.namespace, pod.job].append(pod)
+    for group in groups.values():
+        if len(group) > 1:
+            group.sort(key=lambda pod: (pod.replaced, urgency(pod.verdict)))
     return sorted(map(_job_of, groups.values()), key=_place)
 
 
 def _job_of(pods: list[JobPod]) -> JobView:
-    if len(pods) > 1:
-        pods.sort(key=lambda pod: (pod.replaced, urgency(pod.verdict)))
     gang = next((pod.gang for pod in pods if pod.gang), None)
     verdict = gang.lead if gang else pods[0].verdict
     lead = next((pod for pod in pods if pod.name == verdict.workload.pod), pods[0])
@@ -102,9 +132,14 @@ def _job_of(pods: list[JobPod]) -> JobView:
 
 
 def _place(job: JobView) -> tuple[object, ...]:
-    unsure, status, *_ = urgency(job.verdict)
-    well = tone_of(job.verdict) is Tone.WELL
-    return unsure, status, -job.gpus_at_stake, well, job.namespace, job.name
+    verdict = job.verdict
+    unsure, status, *_ = urgency(verdict)
+    # A stall holds something even where it holds no GPU. A pod that has died and ended does not.
+    cost = max(job.gpus_at_stake, int(verdict.status in STALLS))
+    doubtful = verdict.status in STALLS and not pages(verdict)
+    calm = tone_of(verdict) in (Tone.WELL, Tone.DONE) and not job.advisories
+    size = 0 if calm else job.gpus
+    return -cost * (_DOUBTFUL_WEIGHT if doubtful else 1), unsure, status, calm, -size, job.namespace, job.name
 
 
 class FleetTotals(NamedTuple):
@@ -158,29 +193,3 @@ def _unseen(pod: JobPod) -> Iterable[tuple[str, str, str]]:
     if not verdict.evidence.blind or has_trait(verdict.reason, Trait.STARTING):
         return []
     return {("blind", f"Cannot read {b.signal}: {b.why}.", b.mend) for b in verdict.evidence.blind}
-
-
-class RankCell(NamedTuple):
-    label: str
-    pod: JobPod
-    culprit: bool
-
-
-def rank_grid(job: JobView) -> list[RankCell]:
-    """In the order of the ranks. Of a very large job, those of its worst pods."""
-    cells: list[RankCell] = []
-    for pod in job.pods:
-        if len(cells) < _MOST_CELLS and not pod.replaced:
-            cells += _cells(pod)
-    # Shorter first, which puts 9 before 10.
-    return sorted(cells[:_MOST_CELLS], key=lambda cell: (len(cell.label), cell.label))
-
-
-def _cells(pod: JobPod) -> list[RankCell]:
-    ranks, gang = pod.verdict.evidence.ranks, pod.verdict.gang
-    at_fault = gang is not None and gang.role is GangRole.CULPRIT
-    if not (ranks and ranks.numbers):
-        return [RankCell(pod.rank or pod.name.rpartition("-")[2], pod, at_fault)]
-    culprit = gang.culprit_rank if gang else ranks.culprit
-    whole_pod = at_fault and culprit is None
-    return [RankCell(str(number), pod, whole_pod or number == culprit) for number in ranks.numbers]

@@ -1,19 +1,19 @@
 """Templates and static files. Whatever a template is given stays text."""
 
-import shlex
 from datetime import UTC, datetime
 from functools import cache
 from http import HTTPStatus
 from importlib.resources import files
 from typing import TYPE_CHECKING
-from urllib.parse import quote, urlencode
+from urllib.parse import quote, unquote, urlencode
 
 from poll_pipeline.bill.charges import is_wait
 from poll_pipeline.daemon.messages import Answer
-from poll_pipeline.model.stacks import describe_stack
+from poll_pipeline.model.stacks import describe_numbers, describe_stack
 from poll_pipeline.model.step_figures import StepFigures
-from poll_pipeline.util.formatting import count, describe_duration, printable
-from poll_pipeline.verdict import STALLS, Status, Verdict
+from poll_pipeline.util.digests import digest
+from poll_pipeline.util.formatting import count, describe_duration
+from poll_pipeline.verdict import STALLS, Status
 from poll_pipeline.web import charts
 from poll_pipeline.web.jobs import stacks_of, tone_of
 
@@ -31,7 +31,12 @@ _HEADERS = (
     ("Referrer-Policy", "no-referrer"),
     ("Cache-Control", "no-store"),
 )
-STATIC_TYPES = {"page.css": "text/css", "page.js": "text/javascript", "icon.svg": "image/svg+xml"}
+STATIC_TYPES = {
+    "page.css": "text/css",
+    "page.js": "text/javascript",
+    "idiomorph-0.8.0/idiomorph.min.js": "text/javascript",
+    "icon.svg": "image/svg+xml",
+}
 
 
 def render(template: str, status: HTTPStatus = HTTPStatus.OK, /, **values: object) -> Answer:
@@ -57,39 +62,25 @@ def _environment() -> "Environment":
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.globals.update(url=_url, count=count, STALLS=STALLS, Status=Status, charts=charts)
+    environment.globals.update(url=url, count=count, STALLS=STALLS, Status=Status, charts=charts)
     environment.filters.update(
         tone=tone_of,
         is_wait=is_wait,
         stacks=stacks_of,
         steps=StepFigures.of,
         sentence=describe_stack,
-        commands=_commands,
+        numbers=describe_numbers,
+        # An element's id, which stays while its content does.
+        key=lambda *parts: digest(*map(str, parts)),
+        unquote=unquote,
         duration=lambda seconds: describe_duration(max(0, seconds)),
         number="{:,}".format,
         hours="{:,.1f}".format,
-        utc=lambda moment, form="%Y-%m-%d %H:%M": format(moment.astimezone(UTC), form),
+        utc=lambda moment, form="%Y-%m-%d %H:%M": f"{moment.astimezone(UTC):{form}} UTC",
     )
     return environment
 
 
-def _url(*parts: str, **query: object) -> str:
+def url(*parts: str, **query: object) -> str:
     given = urlencode({name: value for name, value in query.items() if value})
     return "/" + "/".join(quote(part, safe="") for part in parts) + (f"?{given}" if given else "")
-
-
-def _commands(verdict: Verdict) -> list[tuple[str, str]]:
-    """What each is for, and a line that is safe to paste into a shell."""
-    where = verdict.workload
-    target = (
-        ["--pid", str(where.pid)] if where.uid is None else ["-n", where.namespace or "", where.pod or ""]
-    )
-    found = []
-    if verdict.status not in (Status.DEAD, Status.DONE):
-        found.append(("See its stacks now", ["poll-pipeline", "explain", *target]))
-    if where.uid:
-        container = ["-c", where.container] if where.container else []
-        found.append(("Read its last lines", ["kubectl", "logs", *target, *container, "--tail=50"]))
-        if verdict.status in STALLS:
-            found.append(("If the wait is expected", ["poll-pipeline", "silence", *target, "2h"]))
-    return [(purpose, printable(shlex.join(words))) for purpose, words in found]

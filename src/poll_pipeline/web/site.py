@@ -1,33 +1,31 @@
 """The page's routes. Each shows a caller only the namespaces in which it may get pods."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
-from typing import Generic, NamedTuple, TypeVar
 
+from poll_pipeline.bill.charges import cause_of
 from poll_pipeline.bill.statement import Statement, statement_of, suspects_among
 from poll_pipeline.daemon.access import Gatekeeper, Visitor
-from poll_pipeline.daemon.messages import Answer, HttpError, Request, plain
+from poll_pipeline.daemon.messages import Answer, HttpError, Request
 from poll_pipeline.daemon.recent import RecentResults
-from poll_pipeline.verdict import WORST_FIRST, Status
+from poll_pipeline.model.incident import Incident
+from poll_pipeline.verdict import WORST_FIRST
+from poll_pipeline.web.advice import advice_on_incident, advice_on_job, end_of_silence
 from poll_pipeline.web.charts import chart_of
-from poll_pipeline.web.jobs import JobView, Tone, blind_spots, fleet_totals, jobs_of, rank_grid, tone_of
-from poll_pipeline.web.rendering import STATIC_TYPES, render, static_file
-from poll_pipeline.web.source import FleetSource, IncidentListing
+from poll_pipeline.web.jobs import JobView, Tone, blind_spots, fleet_totals, jobs_of, tone_of
+from poll_pipeline.web.query import Query
+from poll_pipeline.web.ranks import rank_grid
+from poll_pipeline.web.rendering import STATIC_TYPES, render, static_file, url
+from poll_pipeline.web.search import Search, find_job, is_called, similar
+from poll_pipeline.web.source import FleetSource, IncidentListing, JobPod
+from poll_pipeline.web.timeline import timeline_of
 
-_T = TypeVar("_T")
-_ROWS = 50
 # However many people watch, the fleet is gathered no more often.
 _KEPT_SECONDS = 2.0
 _PERIODS = {"24h": timedelta(days=1), "7d": timedelta(days=7), "30d": timedelta(days=30), "all": None}
-
-
-class Paged(NamedTuple, Generic[_T]):
-    rows: Sequence[_T]
-    total: int
-    number: int
-    last: int
+_MAX_CHOICES = 200
 
 
 class Site:
@@ -39,38 +37,46 @@ class Site:
         self._recent: RecentResults[list[JobView]] = RecentResults(kept_seconds, 1)
 
     def __call__(self, request: Request) -> Answer:
+        try:
+            return self._route(request)
+        except HttpError as error:
+            return _problem(error.answer.status, error.answer.status.phrase, " ".join(error.notes))
+
+    def _route(self, request: Request) -> Answer:
         match request.route:
             case [""]:
-                return self._front(request)
-            case ["jobs", namespace, name]:
+                return self._front(request, Query(request, "namespace", "status", "q", "page"))
+            case ["jobs", *rest] if len(rest) < 2:
+                query = Query(request, "namespace", "status", "q", "page")
+                query["namespace"] = "".join(rest) or query["namespace"]
+                return self._front(request, query)
+            # A job's name has a slash in it, which people don't escape, and some proxies undo.
+            case ["jobs", namespace, *name]:
                 self._gatekeeper.require(request, namespace)
-                return self._job(request, namespace, name)
-            case ["incidents"]:
-                return self._incidents(request)
+                return self._job(request, namespace, "/".join(name))
             case ["incidents", namespace, name]:
                 self._gatekeeper.require(request, namespace)
                 return self._incident(namespace, name)
-            case ["static", name] if name in STATIC_TYPES:
-                return static_file(name)
-        return plain(HTTPStatus.NOT_FOUND)
+            case ["incidents", *rest] if len(rest) < 2:
+                query = Query(request, "namespace", "job", "cause", "q", "since", "page")
+                query["namespace"] = "".join(rest) or query["namespace"]
+                return self._incidents(request, query)
+            case ["static", *path] if "/".join(path) in STATIC_TYPES:
+                return static_file("/".join(path))
+        first, *rest = request.route
+        meant = [url(section, *rest) for section in similar(first, ("jobs", "incidents")) if section != first]
+        return _problem(HTTPStatus.NOT_FOUND, "No such page", "There is no page at this address.", meant)
 
-    def _front(self, request: Request) -> Answer:
-        query = _query(request, "namespace", "status", "q", "page")
-        if query["status"] not in ("", *Status):
-            raise HttpError(HTTPStatus.BAD_REQUEST, f"A status is one of: {', '.join(Status)}.")
+    def _front(self, request: Request, query: Query) -> Answer:
+        query.restrict("status", WORST_FIRST)
         visitor = self._visitor(request, query["namespace"])
         jobs, listing = self._jobs(), self._source.incidents()
         present = {job.namespace for job in jobs} | listing.namespaces
         visible = visitor.among({query["namespace"]} if query["namespace"] else present)
-        jobs = [job for job in jobs if job.namespace in visible]
-        listing = listing.only(visible)
-        bill = _bill("7d", listing)
-        text = query["q"].strip().lower()
-        found = [
-            job
-            for job in jobs
-            if query["status"] in ("", job.verdict.status) and (not text or job.mentions(text))
-        ]
+        jobs, search = [job for job in jobs if job.namespace in visible], Search(query["q"])
+        found = [job for job in jobs if query["status"] in ("", job.verdict.status) and search.finds_job(job)]
+        page, listing = query.page_of(found), listing.only(visible)
+        bill = _bill("7d", _matching(listing, query))
         return render(
             "front.html",
             query=query,
@@ -79,62 +85,100 @@ class Site:
             statuses=WORST_FIRST,
             totals=fleet_totals(jobs),
             blind_spots=blind_spots(jobs),
-            jobs=_paged(found, query["page"]),
+            jobs=page._replace(rows=self._updated(page.rows, [job.lead for job in page.rows])),
+            search=search,
             bill=bill,
             incidents=bill.incidents,
             suspects=suspects_among(listing.incidents, listing.bills, datetime.now(UTC).timestamp()),
             problem=listing.problem,
+            meant=[url(namespace=one) for one in _namespaces_meant(visitor, query["namespace"], present)],
         )
 
     def _job(self, request: Request, namespace: str, name: str) -> Answer:
-        query = _query(request, "pod", "page")
-        job = next((job for job in self._jobs() if (job.namespace, job.name) == (namespace, name)), None)
-        listed = self._source.incidents().incidents
-        incidents = [one for one in listed if (one.namespace, one.owner) == (namespace, name)]
+        query, listing = Query(request, "pod", "page"), self._source.incidents()
+        job, named_pod = find_job([job for job in self._jobs() if job.namespace == namespace], name)
+        nearby = [one for one in listing.incidents if one.namespace == namespace]
         if job is None:
-            return render(
-                "gone.html", HTTPStatus.NOT_FOUND, namespace=namespace, name=name, incidents=incidents
-            )
-        pod = next((pod for pod in job.pods if pod.name == query["pod"]), job.foremost)
-        quiet = tone_of(pod.verdict) in (Tone.BAD, Tone.WARN) and pod.verdict.quiet_seconds
+            own = [one for one in nearby if is_called(one.owner, name) or one.culprit == name]
+            return self._no_job(request, namespace, name, own)
+        query["pod"] = query["pod"] or named_pod
+        shown = [job.lead, job.pod(query["pod"]) or job.foremost, *query.page_of(job.pods).rows]
+        (job,) = self._updated([job], shown)
+        pod = job.pod(query["pod"]) if query["pod"] else job.foremost
+        quiet = pod and tone_of(pod.verdict) in (Tone.BAD, Tone.WARN) and pod.verdict.quiet_seconds
         return render(
             "job.html",
             query=query,
             warning=self._source.warning(),
             job=job,
             pod=pod,
-            pods=_paged(job.pods, query["page"]),
-            cells=rank_grid(job),
-            chart=chart_of(self._source.series(pod), pod.verdict.last_progress if quiet else None),
-            incidents=incidents,
+            pods=query.page_of(job.pods),
+            grid=rank_grid(job),
+            advice=advice_on_job(job, pod or job.foremost),
+            end_of_silence=end_of_silence(job),
+            chart=pod and chart_of(self._source.series(pod), pod.verdict.last_progress if quiet else None),
+            incidents=[one for one in nearby if one.owner == job.name],
+            problem=listing.problem,
         )
 
-    def _incidents(self, request: Request) -> Answer:
-        query = _query(request, "namespace", "since", "page")
-        if (period := query["since"] or "7d") not in _PERIODS:
-            raise HttpError(HTTPStatus.BAD_REQUEST, f"`since` is one of: {', '.join(_PERIODS)}.")
+    def _no_job(self, request: Request, namespace: str, name: str, incidents: list[Incident]) -> Answer:
+        title = f"{namespace}/{name}"
+        if warning := self._source.warning():
+            why = f"{warning} So it can't tell whether there is such a job."
+            return _problem(HTTPStatus.SERVICE_UNAVAILABLE, title, why, incidents=incidents)
+        if incidents:
+            why = "It is no longer watched. It may have been deleted."
+            return _problem(HTTPStatus.NOT_FOUND, title, why, incidents=incidents)
+        jobs, visitor = self._jobs(), Visitor(self._gatekeeper, request)
+        nearby = [job for job in jobs if job.namespace == namespace]
+        names = [*(job.name for job in nearby), *(pod.name for job in nearby for pod in job.pods)]
+        meant = [url("jobs", namespace, one) for one in similar(name, names)]
+        if visitor.may_see(None):
+            elsewhere, _ = find_job(jobs, name)
+            meant[:0] = [url("jobs", elsewhere.namespace, name)] if elsewhere else []
+        why = "No job or pod of that name is watched." if nearby else f"No pod in {namespace} is watched."
+        return _problem(HTTPStatus.NOT_FOUND, title, why, meant)
+
+    def _incidents(self, request: Request, query: Query) -> Answer:
+        query.restrict("since", _PERIODS, "7d")
         visitor = self._visitor(request, query["namespace"])
         listing = self._source.incidents()
         present = listing.namespaces
         visible = visitor.among({query["namespace"]} if query["namespace"] else present)
-        bill = _bill(period, listing.only(visible))
+        listing = listing.only(visible)
+        bill = _bill(query["since"], _matching(listing, query))
         incidents = bill.incidents
         return render(
             "incidents.html",
-            query=query | {"since": period},
+            query=query,
             namespaces=sorted(present | visible if visitor.may_see(None) else visible),
+            job_names=_choices((one.owner for one in listing.incidents), query["job"]),
+            causes=_choices((cause for one in listing.incidents for cause in _causes(one)), query["cause"]),
             periods=_PERIODS,
             incidents=incidents,
-            page=_paged(incidents, query["page"]),
+            page=query.page_of(incidents),
             bill=bill,
             problem=listing.problem,
+            meant=[
+                url("incidents", namespace=one)
+                for one in _namespaces_meant(visitor, query["namespace"], present)
+            ],
         )
 
     def _incident(self, namespace: str, name: str) -> Answer:
         if (incident := self._source.incident(namespace, name)) is None:
-            return render("gone.html", HTTPStatus.NOT_FOUND, namespace=namespace, name=name, incidents=())
-        chart = chart_of(incident.series, incident.stopped_at)
-        return render("incident.html", incident=incident, chart=chart)
+            nearby = [one for one in self._source.incidents().incidents if one.namespace == namespace]
+            meant = [url("incidents", namespace, one) for one in similar(name, [one.name for one in nearby])]
+            why = "There is no incident of that name. Old ones are deleted."
+            of_job = [one for one in nearby if is_called(one.owner, name) or one.culprit == name]
+            return _problem(HTTPStatus.NOT_FOUND, f"{namespace}/{name}", why, meant, of_job)
+        return render(
+            "incident.html",
+            incident=incident,
+            timeline=timeline_of(incident),
+            advice=advice_on_incident(incident),
+            chart=chart_of(incident.series, incident.stopped_at),
+        )
 
     def _visitor(self, request: Request, namespace: str) -> Visitor:
         """A stranger is refused before any work is done for them."""
@@ -145,10 +189,21 @@ class Site:
     def _jobs(self) -> list[JobView]:
         return self._recent.get(None, lambda: jobs_of(self._source.pods()))
 
+    def _updated(self, jobs: Sequence[JobView], shown: Iterable[JobPod]) -> list[JobView]:
+        """The jobs, with the present verdicts of those of their pods that are about to be shown."""
+        present = self._source.present_verdicts([pod for pod in shown if pod.dated])
+        return [job.with_verdicts(present) for job in jobs]
 
-def _query(request: Request, *names: str) -> dict[str, str]:
-    given = request.query(names)
-    return {name: given.get(name, [""])[-1] for name in names}
+
+def _problem(
+    status: HTTPStatus, title: str, why: str, meant: Sequence[str] = (), incidents: Sequence[Incident] = ()
+) -> Answer:
+    return render("problem.html", status, title=title, why=why, meant=meant, incidents=incidents)
+
+
+def _namespaces_meant(visitor: Visitor, namespace: str, present: set[str]) -> list[str]:
+    mistyped = namespace and namespace not in present and visitor.may_see(None)
+    return similar(namespace, present) if mistyped else []
 
 
 def _bill(period: str, listing: IncidentListing) -> Statement:
@@ -156,10 +211,26 @@ def _bill(period: str, listing: IncidentListing) -> Statement:
     return statement_of(listing.incidents, listing.bills, since, decimals=1, max_rows=5)
 
 
-def _paged(rows: Sequence[_T], wanted: str) -> Paged[_T]:
-    """A list can shrink under a page that refreshes itself, so a number past the end gives the last."""
-    if wanted and not wanted.isdecimal():
-        raise HttpError(HTTPStatus.BAD_REQUEST, "`page` is a number.")
-    last = max(1, math.ceil(len(rows) / _ROWS))
-    number = min(max(1, int(wanted or 1)), last)
-    return Paged(rows[(number - 1) * _ROWS : number * _ROWS], len(rows), number, last)
+def _causes(incident: Incident) -> list[str]:
+    """Its reason, the bill's word for it, and the kind of its failure."""
+    failure = incident.verdict.failure
+    return [incident.cause, cause_of(incident), *([failure.kind] if failure else [])]
+
+
+def _matching(listing: IncidentListing, query: Query) -> IncidentListing:
+    """Bills are kept by namespace, so under any other filter the totals are of the incidents alone."""
+    job, cause, search = query.get("job"), query.get("cause"), Search(query["q"])
+    if not (job or cause or query["q"]):
+        return listing
+    incidents = [
+        one
+        for one in listing.incidents
+        if (not job or is_called(one.owner, job))
+        and (not cause or cause in _causes(one))
+        and search.finds_incident(one)
+    ]
+    return listing._replace(incidents=incidents, bills=())
+
+
+def _choices(newest_first: Iterable[str], chosen: str) -> list[str]:
+    return sorted({*list(dict.fromkeys(newest_first))[:_MAX_CHOICES], chosen} - {""})

@@ -1,6 +1,7 @@
 """What the page is drawn from."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from datetime import datetime
 from typing import NamedTuple, Protocol, Self
 
 from poll_pipeline.bill.record import GpuBill
@@ -24,6 +25,13 @@ class JobPod(NamedTuple):
     # The Lease of its agent, if that is why it has no verdict.
     lost: str | None = None
     unreachable: str | None = None
+    # Like `Job/train`, also in a gang.
+    owner: str = ""
+    # The label selector that finds its gang, if one can.
+    selector: str = ""
+    silenced_until: datetime | None = None
+    # The verdict is the published one of a healthy pod. Its status holds, but its reason and summary may be old.
+    dated: bool = False
 
     @property
     def namespace(self) -> str:
@@ -32,6 +40,10 @@ class JobPod(NamedTuple):
     @property
     def name(self) -> str:
         return self.verdict.workload.pod or ""
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.namespace, self.name
 
 
 class IncidentListing(NamedTuple):
@@ -60,9 +72,12 @@ class FleetSource(Protocol):
     def warning(self) -> str | None:
         """Why `pods` may be incomplete or out of date, as a sentence."""
 
+    def present_verdicts(self, pods: Sequence[JobPod]) -> Mapping[tuple[str, str], Verdict]:
+        """For `dated` pods, by their `key`: as many as can be had at once."""
+
     def series(self, pod: JobPod) -> Series | None: ...
 
     def incidents(self) -> IncidentListing: ...
 
     def incident(self, namespace: str, name: str) -> Incident | None:
-        """With its evidence."""
+        """With its evidence. Raises HttpError if it can't tell whether there is one."""
