@@ -625,6 +625,26 @@ tests:
                 Next: poll-pipeline explain -n ml r1
               runbook: docs/alerts.md#pollpipelinegpusheld
 
+  - name: a suspect node warns once, through a change of leader, until it is no longer suspect
+    interval: 1m
+    input_series:
+      - series: poll_pipeline_suspect_node_jobs{instance="old", node="gpu-7"}
+        values: 3 3 stale
+      - series: poll_pipeline_suspect_node_jobs{instance="new", node="gpu-7"}
+        values: _x5 4 stale
+    alert_rule_test:
+      - alertname: PollPipelineSuspectNode
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: gpu-7}
+            exp_annotations:
+              summary: 3 unrelated jobs have failed on gpu-7 in 7 days, by hardware, network or a collective.
+              description: "Next: poll-pipeline incidents -A --since 7d"
+              runbook: docs/alerts.md#pollpipelinesuspectnode
+      - alertname: PollPipelineSuspectNode
+        eval_time: 11m
+        exp_alerts: []
+
   - name: a lasting outage of a sink warns, and so does a message that the webhook refused
     interval: 1m
     input_series:

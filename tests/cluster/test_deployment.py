@@ -203,7 +203,12 @@ def test_a_crash_whose_pod_is_deleted_at_once_still_alerts(context):
 def test_every_query_of_the_dashboard_returns_data(context):
     (context.sites["node"].namespace.shared / "crash").touch()
     dashboard = (CHART / "files" / "dashboard.json").read_text()
-    for variable, value in {"$namespace": ".*", "$pod": ".*", "$__rate_interval": "1m"}.items():
+    for variable, value in {
+        "$namespace": ".*",
+        "$pod": ".*",
+        "$__rate_interval": "1m",
+        "$__range": "1h",
+    }.items():
         dashboard = dashboard.replace(variable, value)
     queries = [target["expr"] for panel in json.loads(dashboard)["panels"] for target in panel["targets"]]
     assert queries

@@ -6,12 +6,13 @@ from datetime import UTC, datetime
 
 from prometheus_client import CollectorRegistry
 
+from poll_pipeline.bill.statement import statement_of
 from poll_pipeline.controller.incidents.archive import Retention
 from poll_pipeline.controller.incidents.task import IncidentTask
 from poll_pipeline.controller.pods import see
 from poll_pipeline.controller.view import DecisionReport, FleetPod, FleetView, GangKey, TaskContext
 from poll_pipeline.kube.client import ApiError
-from poll_pipeline.kube.incidents import list_incidents
+from poll_pipeline.kube.incidents import list_bills, list_incidents
 from poll_pipeline.model.series import Series
 from poll_pipeline.publishing.outbox import close_all
 from poll_pipeline.recovery.decisions import Decision, DecisionReason
@@ -150,6 +151,14 @@ class Leader:
         return self.context.registry.get_sample_value(
             "poll_pipeline_gpu_seconds_lost_total", {"namespace": "ml"}
         )
+
+    def metric(self, name, **labels):
+        return self.context.registry.get_sample_value(f"poll_pipeline_{name}", labels)
+
+    def bill(self, since=-86400 * 7, **options):
+        """As `incidents` reads it from what is stored."""
+        stored = list_incidents(self._api, None), list(list_bills(self._api, None))
+        return statement_of(*stored, START + since, **options)
 
     def stop(self):
         close_all(self.context.outboxes, 0)

@@ -435,6 +435,16 @@ groups:
           summary: "Recovery needs a person ({{ $labels.reason }}){{ with $labels.namespace }} for {{ . }}{{ end }}{{ with $labels.owner }}/{{ . }}{{ end }}."
           runbook: docs/alerts.md#pollpipelinerecoveryneedsperson
 
+      # Five minutes bridge a restart of the controller.
+      - alert: PollPipelineSuspectNode
+        expr: max by (node) (last_over_time(poll_pipeline_suspect_node_jobs[5m]))
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $value }} unrelated jobs have failed on {{ $labels.node }} in 7 days, by hardware, network or a collective."
+          description: "Next: poll-pipeline incidents -A --since 7d"
+          runbook: docs/alerts.md#pollpipelinesuspectnode
+
       - alert: PollPipelineControllerAbsent
         expr: absent(poll_pipeline_controller_leader == 1)
         for: 10m

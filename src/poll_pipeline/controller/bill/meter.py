@@ -162,7 +162,7 @@ def _slowdown(job: Sequence[FleetPod]) -> tuple[float, str | None]:
 
 def _last_progress(job: Sequence[FleetPod]) -> float:
     """No hang of the job can begin before this."""
-    verdicts = [member.verdict for member in job if not member.pod.finished]
+    verdicts = [member.verdict for member in job if member.pod.requested_gpus and not member.pod.finished]
     steps = [step.timestamp() for verdict in verdicts if (step := _last_step(verdict))]
     others = (verdict.last_progress.timestamp() for verdict in verdicts if verdict.last_progress)
     return max(steps) if steps else min(others, default=-math.inf)

@@ -1,0 +1,3 @@
+from tests.controller.test_incidents import api, start
+
+__all__ = ["api", "start"]
