@@ -7,9 +7,10 @@ from dataclasses import replace
 import pytest
 
 from poll_pipeline.bill.charges import LOSSES
+from poll_pipeline.bill.statement import statement_of
 from poll_pipeline.controller.bill import book
 from poll_pipeline.kube.client import ApiError
-from poll_pipeline.kube.incidents import list_bills
+from poll_pipeline.kube.incidents import list_bills, list_incidents
 from poll_pipeline.verdict import Advisory, Evidence, GpuEvidence, Progress
 from tests.controller.incident_rig import KEPT, START, at, failed, gang, member, stalled, working
 from tests.engine.story import Story
@@ -201,7 +202,7 @@ def test_the_bill_is_split_by_the_chosen_labels(start):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_whatever_a_job_does_no_period_loses_more_than_it_held(start, seed):
+def test_whatever_a_job_does_no_period_loses_more_than_it_held(start, api, seed):
     chance, leader, step, since, idle = random.Random(seed), start(), 0, None, 0.0
     for seconds in range(0, 4000, 100):
         idle += 200 / 3600
@@ -213,7 +214,8 @@ def test_whatever_a_job_does_no_period_loses_more_than_it_held(start, seed):
         else:
             step, since = seconds if since or chance.random() < 0.6 else step, None
             leader.round(seconds, slow(seconds, factor=1000, step=step, idle_hours=idle))
+    stored = list_incidents(api, None), list(list_bills(api, None))
     for since in range(0, 3900, 100):
-        bill = leader.bill(since, decimals=4)
+        bill = statement_of(*stored, START + since, decimals=4)
         assert bill.lost <= bill.held
     assert leader.bill().share > 0.7

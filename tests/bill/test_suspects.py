@@ -48,6 +48,9 @@ def hung(reason, wait=None, **more):
         ([hung("deadlock", "lock")], None),
         ([hung("deadlock", failure=failure("hardware"))], None),
         ([hung("collective-hang", "running")], None),
+        ([hung("collective-hang", progress=50, failure=failure("code"))], None),
+        ([hung("no-progress", progress=50, failure=failure("network"))], "network"),
+        ([hung("no-progress", progress=95, failure=failure("network"))], None),
         (gang("stalled", None, hung("collective-hang", "gpu")), None),
     ],
 )

@@ -1,6 +1,7 @@
 """GPU time that was held or lost over a span. A charge is stored: fields are only ever added."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -81,13 +82,29 @@ def charge_for(incident: Incident, cause: Cause, start: float, end: float, gpu_s
 
 def charges_of(incident: Incident) -> Iterator[Charge]:
     """Repeated work is charged to the time in which it was first done, just before the incident."""
-    if incident.repeated_gpu_hours:
+    if incident.repeated_gpu_hours and incident.repeated_span:
         end = incident.stopped_at.timestamp()
         lost = incident.repeated_gpu_hours * 3600
-        yield charge_for(incident, Cause.REPEATED, end - incident.repeated_seconds, end, lost)
+        yield charge_for(incident, Cause.REPEATED, end - incident.repeated_span, end, lost)
     for start, end, gpus in incident.holdings():
         if gpus:
             yield charge_for(incident, cause_of(incident), start, end, gpus * (end - start))
+
+
+def with_repeats_costed(incident: Incident, others: Iterable[Charge]) -> Incident:
+    """While the job first did that work it may have hung, slowed or idled, and `others` has that time."""
+    end, work = incident.stopped_at.timestamp(), incident.gpus * incident.repeated_seconds
+    own = charge_for(incident, Cause.REPEATED, end, end, 0.0)
+    charges = [one for one in others if one.owner == own.owner and one.pod in (own.pod, None)]
+    delays = [one for one in charges if one.cause not in (Cause.IDLE, Cause.REPEATED)]
+
+    def left(span: int, taken: list[Charge]) -> float:
+        return incident.gpus * span - sum(one.between(end - span, end) for one in taken)
+
+    longest = math.ceil(incident.repeated_seconds + sum(one.end - one.start for one in delays))
+    span = bisect_left(range(longest), work, key=lambda span: left(span, delays))
+    hours = max(0.0, min(work, left(span, charges))) / 3600
+    return replace(incident, repeated_gpu_hours=round(hours, 4), repeated_span=span)
 
 
 # What is given up, in turn: the precision of the times, as a share of their age, and these fields.

@@ -15,6 +15,9 @@ from poll_pipeline.verdict import STALLS, FailureKind
 
 MIN_JOBS, SUSPECT_DAYS = 3, 7
 _COLLECTIVE = "collective"
+# What a node's fault looks like from inside a job that it stalls, and the kinds of failure that leave that open.
+_SYMPTOMS = (Reason.COLLECTIVE_HANG, Reason.NO_PROGRESS)
+_NOT_THE_JOBS = (None, FailureKind.HANG, FailureKind.PEER, FailureKind.UNKNOWN)
 # Jobs that fail on this many nodes within this time of each other have met an outage of something shared.
 _OUTAGE_NODES, _OUTAGE_SECONDS = 3, 300.0
 # A number, a version, a hash, or the suffix that Kubernetes generates, which has no vowels.
@@ -73,13 +76,16 @@ def _kind(incident: Incident) -> str | None:
     verdict = incident.verdict
     if has_trait(incident.cause, Trait.HARDWARE):
         return FailureKind.HARDWARE.value
-    if verdict.status in STALLS:
-        # The failure in a stall's verdict is that of an earlier run.
-        hung = incident.cause == Reason.COLLECTIVE_HANG and incident.ending != Ending.RESUMED
-        return _COLLECTIVE if hung and _culprit_waits(incident) in (None, True) else None
-    kind = verdict.failure and verdict.failure.kind
+    stalled, failure = verdict.status in STALLS, verdict.failure
+    if stalled and (incident.cause not in _SYMPTOMS or incident.ending == Ending.RESUMED):
+        return None
+    # A stall's verdict can hold the failure of an earlier run.
+    own = failure and not (stalled and failure.time < incident.stopped_at)
+    kind = failure.kind if failure and own else None
     if kind in (FailureKind.HARDWARE, FailureKind.NETWORK):
         return str(kind)
+    if incident.cause == Reason.COLLECTIVE_HANG and kind in _NOT_THE_JOBS:
+        return None if _culprit_waits(incident) is False else _COLLECTIVE
     return _COLLECTIVE if kind is FailureKind.HANG and _culprit_waits(incident) else None
 
 

@@ -74,8 +74,10 @@ class Incident:
     # Both are 0 without a restart, or where the log shows no steps.
     repeated_steps: int = 0
     repeated_seconds: float = 0.0
-    # What that work cost, less what the bill already has for its time.
+    # What it cost, and in how many seconds before `stopped_at` it was first done. None until that is known.
+    # What a later crash of a loop threw away is in `gpu_hours`.
     repeated_gpu_hours: float = 0.0
+    repeated_span: float | None = None
     gpu_changes: tuple[GpuChange, ...] = ()
     # A digest of what its pod runs, which a job that is submitted again keeps.
     program: str | None = None

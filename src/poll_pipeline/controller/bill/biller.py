@@ -9,7 +9,7 @@ from dataclasses import replace
 from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from poll_pipeline.bill.charges import LOSSES, Cause, cause_of, charge_for, is_doubtful
+from poll_pipeline.bill.charges import LOSSES, Cause, cause_of, is_doubtful, with_repeats_costed
 from poll_pipeline.bill.record import IncidentCost, IncidentKey
 from poll_pipeline.bill.suspects import SuspectNode, suspect_nodes
 from poll_pipeline.controller.bill.book import Book
@@ -20,7 +20,7 @@ from poll_pipeline.controller.view import FleetView, TaskContext
 from poll_pipeline.daemon.metrics import gauge
 from poll_pipeline.kube.client import ApiError
 from poll_pipeline.kube.incidents import list_bills
-from poll_pipeline.model.incident import Incident
+from poll_pipeline.model.incident import Ending, Incident
 from poll_pipeline.publishing.outbox import Outbox
 
 _log = logging.getLogger(__name__)
@@ -118,8 +118,10 @@ class Biller(Collector):
         before = last or (entry.stored and entry.stored[0])
         since = before.counted_until if before else entry.incident.stopped_at
         incident = with_gpus_held(entry.incident, entry.members, since.timestamp())
-        if incident.repeated_seconds != (before.repeated_seconds if before else 0):
-            incident = replace(incident, repeated_gpu_hours=self._repeated_hours(incident))
+        if incident.repeated_span is None and before and _has_crashed_again(before, incident):
+            incident = replace(incident, repeated_span=0.0)
+        if incident.repeated_span is None and incident.repeated_seconds:
+            incident = with_repeats_costed(incident, self._book.charges(incident.namespace, but=incident.name))
         entry.incident = incident
         self._enter(incident, now)
         amounts = _amounts(incident)
@@ -137,18 +139,6 @@ class Biller(Collector):
         if key in self._book or incident.is_open or incident.counted_until.timestamp() > known_until:
             self._book.put(key, IncidentCost.of(incident), now)
 
-    def _repeated_hours(self, incident: Incident) -> float:
-        """The job may have hung, slowed or idled while it first did that work, and has been charged for it."""
-        end = incident.stopped_at.timestamp()
-        start = end - incident.repeated_seconds
-        own = charge_for(incident, Cause.REPEATED, start, end, incident.gpus * incident.repeated_seconds)
-        charged = sum(
-            charge.between(start, end)
-            for charge in self._book.charges(incident.namespace, but=incident.name)
-            if charge.owner == own.owner and charge.pod in (own.pod, None) and charge.cause != Cause.REPEATED
-        )
-        return round(max(0.0, own.gpu_seconds - charged) / 3600, 4)
-
     def _count(self, namespace: str, cause: str, seconds: float) -> None:
         # A series that starts above 0 would show Prometheus no increase.
         self._counters.setdefault(namespace, dict.fromkeys((*Cause, _STOPPED), 0.0))[cause] += seconds
@@ -161,6 +151,10 @@ class Biller(Collector):
         for namespace in list(self._counters):
             if now - seen_at.setdefault(namespace, now) > _NAMESPACE_SECONDS:
                 del self._counters[namespace], seen_at[namespace]
+
+
+def _has_crashed_again(before: Incident, incident: Incident) -> bool:
+    return before.ending == Ending.RESTARTED and incident.ended_at != before.ended_at
 
 
 def _amounts(incident: Incident) -> Counter[str]:

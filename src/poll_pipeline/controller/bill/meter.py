@@ -16,6 +16,8 @@ from poll_pipeline.model.pod import seconds
 from poll_pipeline.verdict import Status, Verdict
 
 _MAX_GPU_CHANGES = 20
+# This long after a pod has ended, its agent has said whether it hung.
+_LAST_VERDICT_SECONDS = 60.0
 
 
 @dataclass(slots=True)
@@ -58,7 +60,8 @@ class Meter:
                     held[pod.namespace, _labels(member), start, end] += pod.requested_gpus
                     meter.held_until = end
                     self._add_losses(meter, member, slowdown, start, end)
-                settled = _settled(meter, incidents.get(pod.uid), math.inf if pod.finished else progress)
+                long_over = now - span[1] > _LAST_VERDICT_SECONDS
+                settled = _settled(meter, incidents.get(pod.uid), math.inf if long_over else progress)
                 yield from ((pod.namespace, charge) for charge in settled)
         for (namespace, uid), gone in known.items():
             yield from ((namespace, charge) for charge in _settled(gone, incidents.get(uid), math.inf))
