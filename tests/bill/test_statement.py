@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from poll_pipeline.bill.charges import LOSSES, Charge, compacted
+from poll_pipeline.bill.charges import LOSSES, Charge, compacted, with_repeats_costed
 from poll_pipeline.bill.record import GpuBill, bill_adapter
 from poll_pipeline.bill.statement import statement_of
 from poll_pipeline.kube.incidents import list_bills, list_incidents
@@ -77,6 +77,22 @@ def test_the_command_lists_a_wait_and_every_total(incident, bill, capsys):
         "Waits took 8.00 more",
     )
     assert [part for part in parts if part not in shown] == []
+
+
+@pytest.mark.parametrize(
+    ("before", "hours", "span"),
+    [
+        ((), 16, 3600),
+        ((Charge("hung", START - 9000, START - 1800, 16 * 7200, owner="ring"),), 16, 3600 + 7200),
+        ((Charge("slowed", START - 9000, START, 8 * 9000, owner="ring"),), 16, 7200),
+        ((Charge("idle", START - 9000, START, 4 * 9000, owner="ring"),), 12, 3600),
+        ((Charge("idle", START - 9000, START, 4 * 9000, owner="other"),), 16, 3600),
+    ],
+)
+def test_an_hour_of_repeated_work_costs_what_no_other_cause_has(incident, before, hours, span):
+    costed = with_repeats_costed(replace(incident, repeated_seconds=3600), before)
+    assert (costed.repeated_gpu_hours, costed.repeated_span) == (hours, span)
+    assert statement_of([costed], []).lost == 8 + hours
 
 
 def charges(chance, number):

@@ -139,7 +139,9 @@ class Leader:
         """The stored incidents afterwards, newest first."""
         self._clock.now = START + seconds
         self._task(FleetView(members, True, lambda _: None, term=term, deleted_dead=deleted_dead))
-        wait_for(lambda: not any(outbox.pending for outbox in self.context.outboxes), "the deliveries", pause=0.002)
+        wait_for(
+            lambda: not any(outbox.pending for outbox in self.context.outboxes), "the deliveries", pause=0.002
+        )
         return None if self._api.refusal else list_incidents(self._api, None)
 
     def decides(self, seconds, reason, pod):

@@ -1,9 +1,8 @@
 """Nodes on which several unrelated jobs have failed in a way that a node can cause."""
 
 import re
-from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -60,10 +59,13 @@ def node_failure_of(incident: Incident) -> NodeFailure | None:
 
 def suspect_nodes(failures: Iterable[NodeFailure], now: float) -> list[SuspectNode]:
     """Those with the most jobs first."""
-    recent = sorted((one for one in failures if now - one.time <= SUSPECT_DAYS * 86400), key=_time)
+    by_kind: dict[str, list[NodeFailure]] = defaultdict(list)
+    for failure in sorted(failures, key=lambda failure: failure.time):
+        if now - failure.time <= SUSPECT_DAYS * 86400:
+            by_kind[failure.kind].append(failure)
     by_node: dict[str, list[NodeFailure]] = defaultdict(list)
-    for failure in recent:
-        if not _is_part_of_outage(failure, recent):
+    for kind, own in by_kind.items():
+        for failure in own if kind == FailureKind.HARDWARE else _without_outages(own):
             by_node[failure.node].append(failure)
     found = (
         SuspectNode(node, _unrelated_jobs(own), tuple(sorted({failure.kind for failure in own})))
@@ -102,17 +104,20 @@ def _culprit_waits(incident: Incident) -> bool | None:
     return all(wait in RANK_WAITS for wait in waits) if waits else None
 
 
-def _time(failure: NodeFailure) -> float:
-    return failure.time
-
-
-def _is_part_of_outage(failure: NodeFailure, by_time: Sequence[NodeFailure]) -> bool:
-    if failure.kind == FailureKind.HARDWARE:
-        return False
-    first = bisect_left(by_time, failure.time - _OUTAGE_SECONDS, key=_time)
-    last = bisect_right(by_time, failure.time + _OUTAGE_SECONDS, key=_time)
-    nodes = Counter(other.node for other in by_time[first:last] if other.kind == failure.kind)
-    return len(nodes) >= _OUTAGE_NODES and 2 * nodes[failure.node] < nodes.total()
+def _without_outages(by_time: Sequence[NodeFailure]) -> Iterator[NodeFailure]:
+    """Leave out a failure if most of those around its time were on other nodes."""
+    nodes, first, last = Counter[str](), 0, 0
+    for failure in by_time:
+        while last < len(by_time) and by_time[last].time <= failure.time + _OUTAGE_SECONDS:
+            nodes[by_time[last].node] += 1
+            last += 1
+        while (old := by_time[first]).time < failure.time - _OUTAGE_SECONDS:
+            nodes[old.node] -= 1
+            first += 1
+            if not nodes[old.node]:
+                del nodes[old.node]
+        if len(nodes) < _OUTAGE_NODES or 2 * nodes[failure.node] >= last - first:
+            yield failure
 
 
 def _unrelated_jobs(failures: Iterable[NodeFailure]) -> int:

@@ -121,7 +121,9 @@ class Biller(Collector):
         if incident.repeated_span is None and before and _has_crashed_again(before, incident):
             incident = replace(incident, repeated_span=0.0)
         if incident.repeated_span is None and incident.repeated_seconds:
-            incident = with_repeats_costed(incident, self._book.charges(incident.namespace, but=incident.name))
+            incident = with_repeats_costed(
+                incident, self._book.charges(incident.namespace, but=incident.name)
+            )
         entry.incident = incident
         self._enter(incident, now)
         amounts = _amounts(incident)
