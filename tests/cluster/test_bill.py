@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.cluster.chart import CHART, url_of
-from tests.cluster.inside import SHARE, node_mode
+from tests.cluster.inside import node_mode
 from tests.cluster.manifests import rule
 from tests.cluster.monitoring import monitored
 from tests.cluster.test_incidents import CONTROLLER, DEADLOCK, TWO_GPUS, scale_controller, until
@@ -16,7 +16,10 @@ from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(600)]
 
-SLOWS_DOWN = "for i in $(seq 9999); do echo step $i/9999 loss 1.$i; if [ -e /shared/slow ]; then sleep 2; else sleep 0.4; fi; done"
+SLOWS_DOWN = (
+    "for i in $(seq 9999); do echo step $i/9999 loss 1.$i; "
+    "if [ -e /shared/slow ]; then sleep 3; else sleep 0.5; fi; done"
+)
 ECC = "CUDA error: uncorrectable ECC error encountered"
 
 
@@ -32,7 +35,7 @@ def test_the_bill_and_a_suspect_node_outlast_pruning_and_the_controller(cluster,
     def options(team):
         # So many that seconds show in hundredths of an hour.
         gpus = TWO_GPUS | {"gpu-fraction-num-devices": "8"}
-        return {"annotations": gpus, "labels": {"team": team}, "resources": SHARE}
+        return {"annotations": gpus, "labels": {"team": team}, "resources": {"requests": {"cpu": "10m"}}}
 
     def dies(name):
         code = f"raise RuntimeError('{ECC} in {name}')"
