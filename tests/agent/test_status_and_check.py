@@ -34,6 +34,7 @@ def lease(mocker):
     def lease(*stalls, left=600):
         found = Lease(time.time() + left, None, frozenset(map(stall_digest, stalls)))
         mocker.patch("poll_pipeline.publishing.published.read_lease", return_value=found)
+        mocker.patch("poll_pipeline.publishing.tenants.lease_reader.read_lease", return_value=found)
 
     return lease
 

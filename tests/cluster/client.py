@@ -154,6 +154,17 @@ class Namespace(Client):
                 "subjects": [{"kind": "ServiceAccount", "name": account, "namespace": self.name}],
             },
         )
+        return self._kubeconfig_of(account)
+
+    def kubeconfig_with_role(self, role):
+        """The kubeconfig of a new service account that has one of Kubernetes' own roles, here."""
+        self.kubectl("create", "serviceaccount", role)
+        self.kubectl(
+            "create", "rolebinding", role, f"--clusterrole={role}", f"--serviceaccount={self.name}:{role}"
+        )
+        return self._kubeconfig_of(role)
+
+    def _kubeconfig_of(self, account):
         token = self.kubectl("create", "token", account).strip()
         return config.write_kubeconfig(self._directory / f"{account}.kubeconfig", token, self.name)
 

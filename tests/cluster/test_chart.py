@@ -7,6 +7,7 @@ import shutil
 import pytest
 import yaml
 
+from poll_pipeline.publishing.tenants.lease_copies import CONFIG_MAP
 from poll_pipeline.settings import load_settings
 from tests.cluster.chart import CHART, checked, one, render
 from tests.cluster.harness.host import CHECKOUT, ClusterError
@@ -97,10 +98,15 @@ def test_the_other_modes_need_nothing_outside_their_namespace(namespace, mode):
     assert {found["metadata"].get("namespace") for found in objects} == {namespace.name}
 
 
-def test_the_controller_may_only_read_and_annotate_pods_and_keep_leases(namespace):
+def test_the_controller_may_only_read_and_annotate_pods_and_keep_leases_and_their_copies(namespace):
     objects = render(namespace, {"mode": "exec"}, "--show-only=templates/controller-rbac.yaml")
     pods = {("pods", verb) for verb in ("list", "watch", "patch")}
-    assert grants(objects, "Role") == pods | {("leases", verb) for verb in ("get", "list", "create", "patch")}
+    leases = {("leases", verb) for verb in ("get", "list", "create", "patch")}
+    assert grants(objects, "Role") == pods | leases | {
+        ("configmaps", v) for v in ("create", "patch", "delete")
+    }
+    rules = [rule for role in objects for rule in role.get("rules", ()) if "configmaps" in rule["resources"]]
+    assert [rule["resourceNames"] for rule in rules] == [[CONFIG_MAP]]
 
 
 def test_the_controller_gets_none_of_the_node_agents_powers(namespace):

@@ -102,9 +102,7 @@ def test_explain_asks_the_agent_and_gives_the_containers_own_pid(cluster, namesp
 def test_who_may_only_get_the_pod_is_shown_what_was_published(namespace, context):
     result = explain(namespace, "watched", kubeconfig=context.accounts["reader"])
     assert result.returncode == 0
-    assert all(
-        part in result.stdout for part in ("as last published", "> save_checkpoint", "pods/portforward")
-    )
+    assert all(part in result.stdout for part in ("as last published", "> save_checkpoint", "the role edit"))
 
 
 def test_with_no_agent_it_says_what_it_needs_and_on_request_adds_a_container(namespace, context, image):

@@ -81,7 +81,7 @@ def test_doctor_does_what_it_can_for_a_user_with_few_rights(release):
     done = release.namespace.run("poll-pipeline", "doctor", kubeconfig=reader)
     assert "1 of 1 ready" in done.stdout, done.stderr
     assert "they cannot be listed" in done.stdout
-    assert "pods/portforward" in done.stdout
+    assert "what was last published stands in" in done.stdout
 
 
 def test_doctor_names_a_blind_signal_and_where_it_is(cluster, release):

@@ -56,7 +56,8 @@ spec:
       reason: Forbidden
       expression: >-
         !variables.isPod || [variables.newAnnotations, variables.oldAnnotations].all(side, side.all(key,
-          key == variables.annotation || variables.newAnnotations[?key] == variables.oldAnnotations[?key]))
+          key == variables.annotation || variables.newAnnotations[?key] == variables.oldAnnotations[?key]
+          || variables.isAgent && key == 'poll-pipeline/explain' && variables.oldAnnotations[?key] == optional.of('requested')))
     {{- if $byNode }}
     - message: a node agent may change only the pods of its own node
       reason: Forbidden

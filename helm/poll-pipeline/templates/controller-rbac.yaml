@@ -1,6 +1,8 @@
 {{- define "poll-pipeline.controllerPodRules" -}}
 # It patches pods to publish its word on the members of gangs.
 - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch]}
+# This shows each namespace that its agents are alive. OpenShift wants `delete` of whoever changes an object's owners.
+- {apiGroups: [""], resources: [configmaps], resourceNames: [poll-pipeline-agents], verbs: [create, patch, delete]}
 {{- end }}
 
 {{- define "poll-pipeline.controllerLeaseRules" -}}

@@ -14,6 +14,7 @@ from poll_pipeline.agent.reporter import WorkloadReporter
 from poll_pipeline.agent.verdict_table import Row, VerdictTable
 from poll_pipeline.daemon.metrics import OutboxCollector
 from poll_pipeline.engine import History
+from poll_pipeline.model.pod import Pod
 from poll_pipeline.model.sample import Unreadable
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.protocols import Source, Targets
@@ -71,6 +72,10 @@ class Agent:
             j for j in judgements if (j.sample.workload.namespace, j.sample.workload.pod) == (namespace, pod)
         )
         return max(named, key=lambda judged: judged.number, default=None)
+
+    def pods(self) -> list[Pod]:
+        """As they are now, which may be later than the last tick. Any thread may call it."""
+        return [pod for source, each in self._reporters.copy().items() if each.latest and (pod := source.pod)]
 
     def _timed_tick(self) -> float:
         due = time.monotonic() + self._settings.interval

@@ -23,6 +23,7 @@ from poll_pipeline.kube.client import Kube
 from poll_pipeline.kube.leases import LeaseName
 from poll_pipeline.model.series import Series
 from poll_pipeline.publishing.outbox import close_all
+from poll_pipeline.publishing.tenants.stack_requests import POLL_SECONDS, StackResponder
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.background_probe import in_background
 from poll_pipeline.sources.protocols import Targets
@@ -30,6 +31,7 @@ from poll_pipeline.sources.targets.node import NodeTargets
 from poll_pipeline.sources.targets.pods import ExecTargets
 from poll_pipeline.sources.targets.sidecar import SidecarTargets
 from poll_pipeline.util.errors import ToolError, UsageError
+from poll_pipeline.util.loops import Loop
 from poll_pipeline.watching.explaining import explain
 from poll_pipeline.watching.history_store import HistoryStore
 
@@ -56,7 +58,9 @@ def serve_fleet(options: DaemonOptions, settings: Settings, termination: Termina
     gatekeeper = Gatekeeper(
         AccessReviewer(kube).may_get, close_verdicts=settings.close_verdicts, from_controller=controllers.sent
     )
-    server = _listen(agent, gatekeeper, options, address)
+    look = RequestedLooks(agent.latest, explain)
+    server = _listen(agent, gatekeeper, look, options, address)
+    Loop("stack requests", StackResponder(kube, agent.pods, look).step, pause=POLL_SECONDS).start()
     heartbeat.start(options.address(host, server.port), agent.healthy)
     _run(agent, outputs, termination, await_exit=False)
 
@@ -78,7 +82,8 @@ def serve_sidecar(options: DaemonOptions, settings: Settings, termination: Termi
         gatekeeper = Gatekeeper(
             review, close_verdicts=settings.close_verdicts, shared_loopback=options.on_host_network
         )
-        return _listen(agent, gatekeeper, options, parse_listen(options.listen))
+        look = RequestedLooks(agent.latest, explain)
+        return _listen(agent, gatekeeper, look, options, parse_listen(options.listen))
 
     _or_none("HTTP", listen)
     _run(agent, outputs, termination, await_exit=True)
@@ -102,7 +107,11 @@ def _run(agent: Agent, outputs: OutputSet, termination: Termination, *, await_ex
 
 
 def _listen(
-    agent: Agent, gatekeeper: Gatekeeper, options: DaemonOptions, address: tuple[str, int]
+    agent: Agent,
+    gatekeeper: Gatekeeper,
+    look: RequestedLooks,
+    options: DaemonOptions,
+    address: tuple[str, int],
 ) -> HttpServer:
     identity = {
         "mode": options.mode,
@@ -111,7 +120,6 @@ def _listen(
     }
     Info("poll_pipeline_agent", "The agent itself.", registry=agent.registry).info(identity)
     ProcessCollector(registry=agent.registry)
-    look = RequestedLooks(agent.latest, explain)
     series = partial(_series, agent)
     server = HttpServer(
         address, Routes(agent.table, agent.registry, agent.healthy, agent.ready, gatekeeper, look, series)

@@ -11,6 +11,7 @@ from poll_pipeline.util.errors import ToolError, UsageError
 if TYPE_CHECKING:
     from poll_pipeline.doctor.diagnosis import SignalNote
     from poll_pipeline.settings import Settings
+    from poll_pipeline.watching.watcher import Judgement
 
 
 class _Report(NamedTuple):
@@ -22,7 +23,7 @@ class _Report(NamedTuple):
 
 @grouped
 def doctor(where: TargetOptions, how: SettingOptions, as_json: AsJson = False) -> None:
-    """Show which signals can be read, why not, and the fix. With no target, check the chart's install."""
+    """Show which signals can be read, why not, and the fix. With no target, check the install or your namespace."""
     from poll_pipeline.doctor.notes import print_notes
     from poll_pipeline.verdict import Status
 
@@ -40,13 +41,12 @@ def doctor(where: TargetOptions, how: SettingOptions, as_json: AsJson = False) -
 
 
 def _on_workloads(target: Target, settings: "Settings") -> list[_Report]:
-    from poll_pipeline.doctor.diagnosis import diagnose
     from poll_pipeline.sources.targets.choose import open_targets
     from poll_pipeline.watching.checking import look
     from poll_pipeline.watching.watcher import Watcher
 
     with Watcher(open_targets(target, settings, endless=True), settings) as watcher:
-        found = [(judged.verdict.workload, diagnose(judged)) for judged in look(watcher, settings)]
+        found = [(judged.verdict.workload, _notes_on(judged, target)) for judged in look(watcher, settings)]
     return [
         _Report(
             f"{workload.name} ({workload.container})" if workload.container else workload.name,
@@ -57,16 +57,36 @@ def _on_workloads(target: Target, settings: "Settings") -> list[_Report]:
     ]
 
 
+def _notes_on(judged: "Judgement", target: Target) -> "list[SignalNote]":
+    from poll_pipeline.doctor.diagnosis import diagnose
+    from poll_pipeline.model.sample import Unreadable
+
+    if (pod := judged.source.pod) and isinstance(judged.sample.readings, Unreadable):
+        # The kubernetes client takes a good part of a second to load.
+        from poll_pipeline.doctor.tenant import diagnose_without_exec
+        from poll_pipeline.kube.client import Kube
+
+        kube = Kube(target.kubeconfig, target.context, judged.settings.probe_timeout)
+        return diagnose_without_exec(kube, pod) or diagnose(judged)
+    return diagnose(judged)
+
+
 def _on_releases(target: Target, settings: "Settings") -> list[_Report]:
+    """The releases that the user may see. With none, how the user's own namespace is watched."""
     from poll_pipeline.doctor.install import diagnose_release
-    from poll_pipeline.doctor.releases import find_releases
+    from poll_pipeline.doctor.releases import visible_releases
+    from poll_pipeline.doctor.tenant import diagnose_namespace
     from poll_pipeline.kube.client import ApiError, Kube
 
     kube = Kube(target.kubeconfig, target.context, settings.probe_timeout)
+    namespace = target.namespace or kube.namespace
     try:
-        releases = find_releases(kube, None if target.all_namespaces else target.namespace)
+        releases = visible_releases(kube, target)
+        notes = [] if releases else diagnose_namespace(kube, namespace)
     except ApiError as error:
         raise ToolError(f"cannot check the install: {error}") from None
+    if notes:
+        return [_Report(f"namespace {namespace}", {"namespace": namespace}, notes)]
     if not releases:
         raise UsageError(
             "found no node or exec agent; give its namespace with -n, "

@@ -2,6 +2,7 @@ import json
 import math
 import sys
 import time
+from http import HTTPStatus
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -30,7 +31,7 @@ def incidents(
 ) -> None:
     """List past and present stalls and deaths with their cost, or show one."""
     from poll_pipeline.bill.statement import statement_of, suspects_among
-    from poll_pipeline.kube.client import ApiError, Kube
+    from poll_pipeline.kube.client import ApiError, Kube, forbidden
     from poll_pipeline.kube.incidents import get_incident, list_incidents
     from poll_pipeline.terminal.incidents import print_incident, print_incidents
 
@@ -47,6 +48,8 @@ def incidents(
             return print(one.to_json()) if as_json else print_incident(one)
         found = list_incidents(kube, scope)
     except ApiError as error:
+        if error.status == HTTPStatus.FORBIDDEN:
+            raise forbidden("incidents", scope, error) from None
         raise ToolError(f"cannot read the incidents: {error}") from None
     bills = [] if as_json and not totals else _bills(kube, scope)
     if totals:

@@ -106,6 +106,7 @@ class Agents:
         self._kube = kube
         self._key = ControllerKey(kube, namespace)
         self._interval = settings.interval
+        self.lease_interval = settings.lease_interval
         self._http = HttpClient(settings.probe_timeout, in_cluster=True)
         self._lister = ThreadPoolExecutor(1)
         # A question about news does not queue behind the routine ones.
@@ -119,7 +120,9 @@ class Agents:
     def list_if_due(self, missed_at: float) -> None:
         """`missed_at`: when a pod was last seen to name a Lease that the listing lacks."""
         idle = self._listing_call is None or self._listing_call.done()
-        if idle and self._is_due(self.listing.asked_at, has_news=missed_at > self.listing.asked_at):
+        # The tenants' copies of the Leases run out unless the listing keeps up with the renewals.
+        outdated = max(missed_at, time.monotonic() - self.lease_interval / 2) > self.listing.asked_at
+        if idle and self._is_due(self.listing.asked_at, has_news=outdated):
             self._listing_call = self._lister.submit(self._list)
 
     def ask_if_due(self, questions: Mapping[str, Question]) -> None:

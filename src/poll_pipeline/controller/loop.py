@@ -7,6 +7,7 @@ from functools import partial
 from poll_pipeline.controller.agents import Agents
 from poll_pipeline.controller.election import Election
 from poll_pipeline.controller.gang_annotator import GangAnnotator
+from poll_pipeline.controller.lease_copier import LeaseCopier
 from poll_pipeline.controller.reconciler import FleetReconciler
 from poll_pipeline.controller.view import FleetView, LeaderTask
 from poll_pipeline.kube.feed import PodFeed
@@ -18,6 +19,7 @@ from poll_pipeline.verdict import Verdict
 _GLANCE_SECONDS = 0.05
 _LONGEST_REST_SECONDS = 0.25
 _HUNG_SECONDS = 60.0
+_COPY_SECONDS = 2.0
 
 
 class Controller:
@@ -28,12 +30,14 @@ class Controller:
     ) -> None:
         self.reconciler = FleetReconciler(feed, agents, interval)
         self.annotator = GangAnnotator(feed.kube, election.name, self.leading)
+        self._copier = LeaseCopier(feed.kube, election.name, agents.lease_interval, self.leading)
         self._feed = feed
         self._agents = agents
         self._election = election
         self._loops = [
             Loop("reconcile", self._reconcile, pause=_GLANCE_SECONDS),
             Loop("election", self._campaign, pause=election.period),
+            Loop("lease copies", self._copy_leases, pause=min(_COPY_SECONDS, agents.lease_interval / 4)),
             *(Loop("leader task", partial(self._run_task, task), pause=interval) for task in tasks),
         ]
         self._reconciled_at = time.monotonic()
@@ -71,6 +75,10 @@ class Controller:
         if self.leading() and self.reconciler.snapshot.synced:
             self.annotator.write(self.reconciler.snapshot)
         self._feed.log_new_trouble()
+
+    def _copy_leases(self) -> None:
+        if self.leading():
+            self._copier.write(self.reconciler.snapshot, self._agents.listing)
 
     def _campaign(self) -> None:
         # One that cannot see the fleet must leave the Lease to one that can.

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from http import HTTPStatus
 
 from poll_pipeline.doctor.diagnosis import SignalNote
 from poll_pipeline.doctor.releases import Component, Release
@@ -23,7 +22,7 @@ def _agents(release: Release) -> Iterator[SignalNote]:
     agents = release.agents
     yield from _readiness("agents", agents, release.namespace)
     if silent := [pod.name for pod in agents.pods if pod.is_ready and pod.name not in agents.leases]:
-        finding = f"no live Lease is held by {_some(silent)}, so nobody believes their verdicts"
+        finding = f"no live Lease is held by {some(silent)}, so nobody believes their verdicts"
         yield SignalNote("agents", "blind", finding, _read_log(release.namespace, silent[0]))
 
 
@@ -54,7 +53,7 @@ def _readiness(subject: str, component: Component, namespace: str) -> Iterator[S
             by_trouble[_trouble(pod)].append(pod.name)
     for trouble, names in by_trouble.items():
         fix = f"see kubectl describe pod --namespace {namespace} {names[0]}"
-        yield SignalNote(subject, "blind", f"{_some(names)}: {trouble}", fix)
+        yield SignalNote(subject, "blind", f"{some(names)}: {trouble}", fix)
 
 
 def _trouble(pod: Pod) -> str:
@@ -76,13 +75,13 @@ def _nodes(release: Release) -> Iterator[SignalNote]:
     in_use = {node for pod in release.watched if (node := pod.spec.get("nodeName"))}
     fix = "add their taints to tolerations, or widen nodeSelector"
     if missed := in_use - covered:
-        yield SignalNote("nodes", "blind", f"watched pods have no agent on {_some(missed)}", fix)
+        yield SignalNote("nodes", "blind", f"watched pods have no agent on {some(missed)}", fix)
     if release.nodes is None:
         yield SignalNote(
             "nodes", "hint", "they cannot be listed, so only those with watched pods were checked"
         )
     elif idle := set(release.nodes) - covered - in_use:
-        yield SignalNote("nodes", "hint", f"no agent, and so far no watched pod, runs on {_some(idle)}", fix)
+        yield SignalNote("nodes", "hint", f"no agent, and so far no watched pod, runs on {some(idle)}", fix)
     elif not missed:
         yield SignalNote("nodes", "ok", f"{len(release.nodes):,} of {len(release.nodes):,} have an agent")
 
@@ -96,23 +95,25 @@ def _pods(release: Release) -> Iterator[SignalNote]:
     started = (pod for pod in release.watched if pod.status.get("phase") == "Running")
     if unjudged := [f"{pod.namespace}/{pod.name}" for pod in started if read_publication(pod) is None]:
         fix = "wait one tick; then look in the agent's log for a refused patch"
-        yield SignalNote("pods", "blind", f"no verdict is published on {_some(unjudged)}", fix)
+        yield SignalNote("pods", "blind", f"no verdict is published on {some(unjudged)}", fix)
 
 
 def _signals(release: Release) -> Iterator[SignalNote]:
     if failed := {name: answer for name, answer in release.answers.items() if isinstance(answer, ApiError)}:
         error = next(iter(failed.values()))
-        finding = f"{_some(failed)} cannot be asked ({error}), so what was last published stands in"
-        fix = f"ask for get and create on pods/portforward in the namespace {release.namespace}"
-        yield SignalNote("signals", "hint", finding, fix if error.status == HTTPStatus.FORBIDDEN else "")
-    verdicts = _latest_verdicts(release)
+        finding = f"{some(failed)} cannot be asked ({error}), so what was last published stands in"
+        yield SignalNote("signals", "hint", finding)
+    yield from blind_signals(_latest_verdicts(release))
+
+
+def blind_signals(verdicts: Collection[Verdict]) -> Iterator[SignalNote]:
     blinded: dict[Blindness, list[Verdict]] = defaultdict(list)
     for verdict in verdicts:
         for blindness in verdict.evidence.blind:
             blinded[blindness].append(verdict)
     for blindness, hit in blinded.items():
         pods, nodes = [v.workload.name for v in hit], {v.workload.node or "" for v in hit}
-        finding = f"{blindness.why} (for {_some(pods)}, on {_some(nodes)})"
+        finding = f"{blindness.why} (for {some(pods)}, on {some(nodes)})"
         # Without these, stalls are still found.
         optional = blindness.signal in ("stacks", "sampling")
         yield SignalNote(blindness.signal, "hint" if optional else "blind", finding, blindness.mend)
@@ -127,7 +128,7 @@ def _latest_verdicts(release: Release) -> list[Verdict]:
     return [verdict for pod in release.watched if (verdict := live.get(pod.uid) or published.get(pod.uid))]
 
 
-def _some(names: Collection[str]) -> str:
+def some(names: Collection[str]) -> str:
     shown, more = ", ".join(sorted(names)[:_MOST_NAMES]), len(names) - _MOST_NAMES
     return f"{shown} and {more:,} more" if more > 0 else shown
 

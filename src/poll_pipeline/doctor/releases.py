@@ -9,11 +9,12 @@ from http import HTTPStatus
 
 from pydantic import TypeAdapter, ValidationError
 
-from poll_pipeline.kube.client import ApiError, Kube, list_pages, resource_path
+from poll_pipeline.kube.client import ApiError, Kube, forbidden, list_pages, resource_path
 from poll_pipeline.kube.feed import PodFeed
 from poll_pipeline.kube.leases import Lease, list_controller_leases, list_leases
 from poll_pipeline.kube.port_forward import forwarded_get
 from poll_pipeline.model.pod import Json, Pod
+from poll_pipeline.model.target import Target
 from poll_pipeline.sources.background_probe import in_background
 from poll_pipeline.verdict import Verdict
 
@@ -62,20 +63,35 @@ class Release:
     answers: dict[str, list[Verdict] | ApiError]
 
 
-def find_releases(kube: Kube, namespace: str | None) -> list[Release]:
-    """In one namespace, or else in all that the user may see. Raises ApiError."""
+def visible_releases(kube: Kube, target: Target) -> list[Release]:
+    """Those that the user may examine: in the namespace given, or else in all, or else in the user's own."""
+    scopes = (
+        [None]
+        if target.all_namespaces
+        else [target.namespace]
+        if target.namespace
+        else [None, kube.namespace]
+    )
+    for scope in scopes:
+        try:
+            return _find_releases(kube, scope)
+        except ApiError as error:
+            if error.status != HTTPStatus.FORBIDDEN:
+                raise
+            if target.all_namespaces:
+                raise forbidden("the agents", None, error) from None
+    return []
+
+
+def _find_releases(kube: Kube, namespace: str | None) -> list[Release]:
+    """In one namespace, or in all. Raises ApiError."""
     ours = {"labelSelector": _OURS}
-    try:
-        found = [
-            raw
-            for kind in ("daemonsets", "deployments")
-            for page in list_pages(kube, resource_path(namespace, kind, group="apps/v1"), ours)
-            for raw in page["items"]
-        ]
-    except ApiError as error:
-        if namespace or error.status != HTTPStatus.FORBIDDEN:
-            raise
-        return find_releases(kube, kube.namespace)
+    found = [
+        raw
+        for kind in ("daemonsets", "deployments")
+        for page in list_pages(kube, resource_path(namespace, kind, group="apps/v1"), ours)
+        for raw in page["items"]
+    ]
     parts: dict[tuple[str, str], dict[str, Json]] = defaultdict(dict)
     for raw in found:
         labels = raw["spec"]["template"]["metadata"]["labels"]

@@ -6,6 +6,7 @@ in them is ever called, and the request that reaches that pod carries no credent
 
 import re
 import time
+from collections.abc import Callable
 from functools import partial
 from http import HTTPStatus
 from typing import NamedTuple
@@ -14,11 +15,14 @@ from urllib.parse import quote
 from pydantic import TypeAdapter, ValidationError
 
 from poll_pipeline.kube.client import ApiError, Kube
-from poll_pipeline.kube.leases import read_lease
 from poll_pipeline.kube.port_forward import forwarded_get
 from poll_pipeline.model.pod import Pod
+from poll_pipeline.model.reasons import Reason
 from poll_pipeline.model.stacks import Explanation
 from poll_pipeline.publishing.published import read_publication
+from poll_pipeline.publishing.tenants.lease_reader import LeaseReader
+from poll_pipeline.publishing.tenants.sidecars import command_line, find_sidecar
+from poll_pipeline.publishing.tenants.stack_requests import request_stacks
 from poll_pipeline.sources.background_probe import in_background
 from poll_pipeline.sources.machine import ReadError
 
@@ -26,7 +30,6 @@ _EXPLANATION = TypeAdapter(Explanation)
 _DEFAULT_PORT = 9754
 _PORT = re.compile(r":([0-9]{1,5})$")
 _POD_NAME = re.compile(r"[a-z0-9][-a-z0-9.]{0,252}")
-_SIDECAR = re.compile(r"\bserve\b.* --mode[= ]sidecar\b")
 _LISTEN = re.compile(r"--listen[= ](\S+)")
 # A look gives up after three timeouts. The rest is for the way there, and for its turn.
 _TIMEOUTS_PER_ANSWER = 5
@@ -40,27 +43,31 @@ class _AgentPod(NamedTuple):
 
 def ask_agent(kube: Kube, pod: Pod) -> Explanation | None:
     """None if it has no agent. Raises ReadError if it has one that gives no answer on it."""
-    agent = _holder_of_lease(kube, pod) or _sidecar(pod)
-    if agent is None:
-        return None
-    who = f"its agent {agent.namespace}/{agent.name}"
-    path = f"/stacks/{quote(pod.namespace, safe='')}/{quote(pod.name, safe='')}"
-    asking = in_background(partial(forwarded_get, kube, *agent, path))
+    publication = read_publication(pod)
+    # To an agent, a pod that has left its selector looks deleted.
+    if publication is None or publication.verdict.reason == Reason.DELETED:
+        sidecar = _sidecar(pod)
+        return sidecar and _ask(pod, "its sidecar", partial(_through_port, kube, pod, sidecar))
+    lease = LeaseReader(kube).read(publication.agent, pod.namespace)
+    if isinstance(lease, ApiError):
+        if lease.status != HTTPStatus.FORBIDDEN:
+            raise ReadError(f"its agent's Lease cannot be read: {lease}")
+        return _ask(pod, "its agent", partial(_through_annotation, kube, pod))
+    if lease is None or lease.expires < time.time():
+        raise ReadError("its agent has stopped", "have the agent started again")
+    agent = _AgentPod(publication.agent.namespace, lease.holder, _port_of(lease.address))
+    return _ask(pod, "its agent", partial(_through_either, kube, pod, agent))
+
+
+def _ask(pod: Pod, who: str, way: Callable[[], str | bytes]) -> Explanation:
     try:
-        status, body = asking.result(_TIMEOUTS_PER_ANSWER * kube.timeout)
+        explanation = _EXPLANATION.validate_json(way())
     except TimeoutError:
         raise ReadError(f"{who} did not answer in time") from None
     except ApiError as error:
         if error.status == HTTPStatus.FORBIDDEN:
-            mend = f"ask for the verbs get and create on pods/portforward in the namespace {agent.namespace}"
-            raise ReadError(f"you may not forward a port to {who}", mend) from None
+            raise ReadError(f"you may not ask {who} for its stacks", ask_for_edit(pod)) from None
         raise ReadError(f"{who} cannot be reached: {error}") from None
-    if status == HTTPStatus.NOT_FOUND:
-        raise ReadError(f"{who} does not watch it, or is too old to read stacks")
-    if status != HTTPStatus.OK:
-        raise ReadError(f"{who} answered with status {status}")
-    try:
-        explanation = _EXPLANATION.validate_json(body)
     except ValidationError:
         raise ReadError(f"{who} gave an answer that cannot be read") from None
     about = explanation.workload
@@ -70,34 +77,45 @@ def ask_agent(kube: Kube, pod: Pod) -> Explanation | None:
     return explanation
 
 
-def _holder_of_lease(kube: Kube, pod: Pod) -> _AgentPod | None:
-    if (publication := read_publication(pod)) is None:
-        return None
-    namespace = publication.agent.namespace
-    try:
-        lease = read_lease(kube, publication.agent)
-    except ApiError as error:
-        if error.status == HTTPStatus.FORBIDDEN:
-            mend = (
-                f"ask for get on leases, and get and create on pods/portforward, in the namespace {namespace}"
-            )
-            raise ReadError("you may not read its agent's Lease", mend) from None
-        raise ReadError(f"its agent's Lease cannot be read: {error}") from None
-    if lease is None or lease.expires < time.time() or not _POD_NAME.fullmatch(lease.holder):
-        return None
-    return _AgentPod(namespace, lease.holder, _port_of(lease.address))
+def ask_for_edit(pod: Pod) -> str:
+    """Never a port-forward to a node agent, which would show every tenant's jobs."""
+    return f"ask for the role edit in the namespace {pod.namespace}"
+
+
+def _through_either(kube: Kube, pod: Pod, agent: _AgentPod) -> str | bytes:
+    """A port-forward writes nothing, so it comes first. The copy of a Lease names no pod to forward to."""
+    if _POD_NAME.fullmatch(agent.name):
+        try:
+            return _through_port(kube, pod, agent)
+        except ApiError as error:
+            if error.status != HTTPStatus.FORBIDDEN:
+                raise
+    return _through_annotation(kube, pod)
+
+
+def _through_annotation(kube: Kube, pod: Pod) -> str:
+    return request_stacks(kube, pod, _TIMEOUTS_PER_ANSWER * kube.timeout)
+
+
+def _through_port(kube: Kube, pod: Pod, agent: _AgentPod) -> bytes:
+    who = f"its agent {agent.namespace}/{agent.name}"
+    path = f"/stacks/{quote(pod.namespace, safe='')}/{quote(pod.name, safe='')}"
+    asking = in_background(partial(forwarded_get, kube, *agent, path))
+    status, body = asking.result(_TIMEOUTS_PER_ANSWER * kube.timeout)
+    if status == HTTPStatus.NOT_FOUND:
+        raise ReadError(f"{who} does not watch it, or is too old to read stacks")
+    if status != HTTPStatus.OK:
+        raise ReadError(f"{who} answered with status {status}")
+    return body
 
 
 def _sidecar(pod: Pod) -> _AgentPod | None:
-    # There it cannot tell a port-forward from another pod of the node.
-    if pod.spec.get("hostNetwork"):
+    sidecar = find_sidecar(pod)
+    # With hostNetwork it cannot tell a port-forward from another pod of the node.
+    if sidecar is None or not sidecar.running or pod.spec.get("hostNetwork"):
         return None
-    for container in pod.containers:
-        words = " ".join((*container.spec.get("command", ()), *container.spec.get("args", ())))
-        if container.running and _SIDECAR.search(words):
-            listen = _LISTEN.search(words)
-            return _AgentPod(pod.namespace, pod.name, _port_of(listen[1] if listen else None))
-    return None
+    listen = _LISTEN.search(command_line(sidecar))
+    return _AgentPod(pod.namespace, pod.name, _port_of(listen[1] if listen else None))
 
 
 def _port_of(address: str | None) -> int:

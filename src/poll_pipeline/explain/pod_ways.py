@@ -1,27 +1,30 @@
 """The ways to a pod's stacks, the least intrusive first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from poll_pipeline.explain.asking import ask_agent
+from poll_pipeline.explain.asking import ask_agent, ask_for_edit
 from poll_pipeline.explain.looking import look_inside
 from poll_pipeline.explain.report import Account, Way
-from poll_pipeline.kube.client import Kube
+from poll_pipeline.kube.client import ApiError, Kube
 from poll_pipeline.kube.feed import PodFeed, PodRecord
 from poll_pipeline.model.pod import Container, Pod
 from poll_pipeline.model.sample import Unreadable
 from poll_pipeline.model.stacks import Explanation
-from poll_pipeline.publishing.published import read_publication
+from poll_pipeline.publishing.published import read_publication, read_sidecar
+from poll_pipeline.publishing.tenants.sidecars import find_sidecar
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.background_probe import attempt
 from poll_pipeline.sources.pod.ephemeral import running_tracer
 from poll_pipeline.sources.pod.pod_exec import machine_beside
 from poll_pipeline.sources.pod.pod_source import PodSource
 from poll_pipeline.sources.protocols import Source
-from poll_pipeline.verdict import Workload
+from poll_pipeline.verdict import Verdict, Workload
 
 _OFFER = "add --ephemeral-image with poll-pipeline's image"
+_REFUSED = "with your rights, stacks are shown only once they are published, as for a stall"
 # The node may have to pull the image first.
 _PULL_SECONDS = 120.0
 
@@ -38,17 +41,28 @@ def account_of_pod(kube: Kube, source: Source, ephemeral_image: str | None) -> A
             return replace(account, way=None)
         tried.append(account)
     best = next((account for account in tried if account.explanation.stacks), None)
-    best = _published(pod, source.settings) or best or replace(tried[-1], way=None)
+    best = _published(kube, pod, source.settings) or best or replace(tried[-1], way=None)
+    problem, fix = _what_was_lacking(pod, source.settings, tried, offer=not ephemeral_image)
+    return replace(best, explanation=replace(best.explanation, problem=problem, fix=fix))
+
+
+def _what_was_lacking(
+    pod: Pod, settings: Settings, tried: Sequence[Account], *, offer: bool
+) -> tuple[str | None, str | None]:
+    """The problem and its fix. `offer`: an ephemeral container has not been asked for."""
+    first = tried[0].explanation
+    if offer and first.fix == ask_for_edit(pod) and not any(a.explanation.stacks for a in tried):
+        # That role also allows the exec, and whoever lacks it may add no container.
+        return _REFUSED, first.fix
     # Once an ephemeral container has been tried, what the other ways lacked is beside the point.
     failures = [a.explanation for a in (tried[-1:] if tried[-1].way is Way.EPHEMERAL else tried)]
     problems = dict.fromkeys(failure.problem for failure in failures if failure.problem)
     fixes = [failure.fix for failure in failures if failure.fix]
-    if not ephemeral_image and _running_container(pod, source.settings):
+    if offer and _running_container(pod, settings):
         # Exec's own fix means changing the pod, and so losing the hang.
-        from_agent = tried[0].explanation.fix if tried[0].way is Way.AGENT else "have a node agent watch it"
+        from_agent = first.fix if tried[0].way is Way.AGENT else "have a node agent watch it"
         fixes = [fix for fix in (from_agent, _OFFER) if fix]
-    problem, fix = "; ".join(problems) or None, ", or ".join(dict.fromkeys(fixes)) or None
-    return replace(best, explanation=replace(best.explanation, problem=problem, fix=fix))
+    return "; ".join(problems) or None, ", or ".join(dict.fromkeys(fixes)) or None
 
 
 def _attempts(kube: Kube, pod: Pod, source: Source, image: str | None) -> Iterator[Account]:
@@ -92,11 +106,19 @@ def _through(tracer: str, kube: Kube, pod: Pod, settings: Settings) -> Source:
     return PodSource("", feed, PodRecord(pod), connect, settings, endless=True)
 
 
-def _published(pod: Pod, settings: Settings) -> Account | None:
-    publication = read_publication(pod)
-    if publication is None or not publication.verdict.evidence.stacks:
+def _last_verdict(kube: Kube, pod: Pod) -> tuple[Verdict | None, Way]:
+    if publication := read_publication(pod):
+        return publication.verdict, Way.ANNOTATION
+    with suppress(ApiError):
+        if sidecar := find_sidecar(pod):
+            return read_sidecar(kube, pod, sidecar), Way.SIDECAR_LOG
+    return None, Way.ANNOTATION
+
+
+def _published(kube: Kube, pod: Pod, settings: Settings) -> Account | None:
+    verdict, way = _last_verdict(kube, pod)
+    if verdict is None or not verdict.evidence.stacks:
         return None
-    verdict = publication.verdict
     if settings.container not in (None, verdict.workload.container):
         return None
-    return Account(Explanation(verdict.workload, verdict.evidence.stacks), Way.ANNOTATION, verdict.time)
+    return Account(Explanation(verdict.workload, verdict.evidence.stacks), way, verdict.time)

@@ -26,11 +26,12 @@ class Way(StrEnum):
     EXEC = "exec"
     EPHEMERAL = "ephemeral-container"
     ANNOTATION = "annotation"
+    SIDECAR_LOG = "sidecar-log"
 
 
 @dataclass(frozen=True, slots=True)
 class Account:
-    """One workload's explanation, and how its stacks were come by. `published` dates those of an annotation."""
+    """One workload's explanation, and how its stacks were come by. `published` dates those of an earlier verdict."""
 
     explanation: Explanation
     way: Way | None

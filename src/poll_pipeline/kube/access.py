@@ -1,4 +1,4 @@
-"""Asks the API server whether somebody else's token may get a pod."""
+"""Asks the API server what the user may do, and whether somebody else's token may get a pod."""
 
 import json
 
@@ -6,8 +6,21 @@ import urllib3
 
 from poll_pipeline.kube.client import UNANSWERED, ApiError, Kube, no_answer, refusal, resource_path
 from poll_pipeline.kube.tls import shared_context
+from poll_pipeline.model.pod import Json
 
 _PATH = resource_path(None, "selfsubjectaccessreviews", group="authorization.k8s.io/v1")
+
+
+def may(kube: Kube, verb: str, resource: str, namespace: str | None) -> bool:
+    """`resource` is like `pods/exec`. Raises ApiError."""
+    kind, _, below = resource.partition("/")
+    wanted = {"verb": verb, "resource": kind, "subresource": below, "namespace": namespace or ""}
+    return kube.request("POST", _PATH, body=_review(wanted))["status"]["allowed"] is True
+
+
+def _review(wanted: Json) -> Json:
+    spec = {"resourceAttributes": wanted}
+    return {"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview", "spec": spec}
 
 
 class AccessReviewer:
@@ -31,18 +44,13 @@ class AccessReviewer:
         if self._route is None:
             raise ApiError(0, "the API server is not reached over TLS")
         wanted = {"verb": "get", "resource": "pods", "namespace": namespace or "", "name": pod or ""}
-        review = {
-            "apiVersion": "authorization.k8s.io/v1",
-            "kind": "SelfSubjectAccessReview",
-            "spec": {"resourceAttributes": wanted},
-        }
         headers = {
             "Authorization": f"Bearer {token}",
             "User-Agent": "poll-pipeline",
             "Content-Type": "application/json",
         }
         try:
-            body = json.dumps(review).encode()
+            body = json.dumps(_review(wanted)).encode()
             response = self._route.request("POST", self._server + _PATH, headers, body, self._timeout)
             if response.status >= 300:
                 raise refusal(response.status, response.data)

@@ -77,6 +77,13 @@ def refusal(status: int, body: bytes | None, retry_after: str | None = None) -> 
     return ApiError(status, message, min(wait, MAX_RETRY_AFTER) if asked is None else asked)
 
 
+def forbidden(what: str, namespace: str | None, error: ApiError) -> UsageError:
+    """For a user who asks for more than is theirs. No namespace means all."""
+    where = f"the namespace {namespace!r}" if namespace else "all namespaces"
+    fix = "Give -n with a namespace in which you have the role view or edit"
+    return UsageError(f"you may not list {what} in {where}. {fix}. The API server said: {error}")
+
+
 def no_answer(error: BaseException, proxy: urllib3.util.Url | None = None) -> ApiError:
     # urllib3's own message holds the URL and its query, which must not reach a verdict.
     while cause := error.__cause__ or error.__context__:

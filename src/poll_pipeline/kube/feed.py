@@ -8,9 +8,10 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import NamedTuple
 
-from poll_pipeline.kube.client import ApiError, Kube, Query, list_pages, refusal, resource_path
+from poll_pipeline.kube.client import ApiError, Kube, Query, forbidden, list_pages, refusal, resource_path
 from poll_pipeline.model.pod import Json, Pod
 from poll_pipeline.util.errors import UsageError
 from poll_pipeline.util.loops import Loop
@@ -121,6 +122,8 @@ class PodFeed:
     def list_first(self) -> None:
         """A bad selector or a missing permission is the user's to fix at once. An outage is waited out."""
         self.refresh()
+        if self.error and self.error.status == HTTPStatus.FORBIDDEN:
+            raise forbidden("pods", self._namespace, self.error)
         if self.error and self.error.is_refusal:
             raise UsageError(f"cannot list the pods: {self.error}")
 

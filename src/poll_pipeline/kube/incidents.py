@@ -103,12 +103,21 @@ def _list_raw(
         for page in list_pages(kube, _path(resource, namespace), query, _PAGE):
             yield from page["items"]
     except ApiError as error:
-        if error.status == _MISSING:
+        # No role can hold a right to a resource that was never defined, so a tenant is refused first.
+        if error.status == _MISSING or (error.status == _FORBIDDEN and _is_undefined(kube)):
             why = f"the cluster has no resource {resource}.{_API_GROUP}; the chart adds it with incidents.enabled"
-            raise IncidentsUnavailableError(error.status, why) from None
+            raise IncidentsUnavailableError(_MISSING, why) from None
         if error.status == _FORBIDDEN:
             raise IncidentsUnavailableError(error.status, str(error)) from None
         raise
+
+
+def _is_undefined(kube: Kube) -> bool:
+    try:
+        kube.get(f"/apis/{_API_VERSION}")
+    except ApiError as error:
+        return error.status == _MISSING
+    return False
 
 
 def _parse(raw: Json, adapter: TypeAdapter[_T], what: str) -> _T | None:

@@ -23,7 +23,7 @@ _MISSED_RENEWALS = 3
 
 _Name = Annotated[str, Field(pattern=r"^[a-z0-9][-a-z0-9.]*$", max_length=253)]
 # Up to the year 9999, as a datetime.
-_Time = Annotated[float, Field(ge=0, le=253402300799)]
+Time = Annotated[float, Field(ge=0, le=253402300799)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,13 +39,13 @@ class LeaseName:
 class StepReport(NamedTuple):
     """Stored as an array, in this order. Times are in seconds since 1970, and the rest is as in a verdict."""
 
-    time: _Time
+    time: Time
     step: int | float
     total: int | float | None = None
     steps_per_second: float | None = None
     usual_steps_per_second: float | None = None
-    expected_finish: _Time | None = None
-    last_step: _Time | None = None
+    expected_finish: Time | None = None
+    last_step: Time | None = None
 
 
 _STEP_REPORTS: TypeAdapter[Mapping[str, StepReport]] = TypeAdapter(Mapping[str, StepReport])

@@ -17,15 +17,19 @@ from poll_pipeline.engine.finding import advice
 from poll_pipeline.kube.client import ApiError, Kube, resource_path
 from poll_pipeline.kube.feed import PodFeed
 from poll_pipeline.kube.leases import Lease, LeaseName, read_lease
-from poll_pipeline.model.pod import Pod
+from poll_pipeline.model.pod import Container, Pod
 from poll_pipeline.model.ranking import worst_first
 from poll_pipeline.model.reasons import Reason
 from poll_pipeline.model.stack_budget import with_stacks_within
 from poll_pipeline.publishing.changes import stall_digest
 from poll_pipeline.publishing.outbox import DeliveryError
 from poll_pipeline.publishing.step_reports import with_latest_step
+from poll_pipeline.publishing.tenants.lease_copies import NoCopyError
+from poll_pipeline.publishing.tenants.lease_reader import LeaseReader
+from poll_pipeline.publishing.tenants.sidecars import find_sidecar, max_silence, printed_verdict
 from poll_pipeline.settings import ANNOTATION_PREFIX
 from poll_pipeline.util.errors import ToolError
+from poll_pipeline.util.formatting import describe_duration
 from poll_pipeline.verdict import (
     ENDINGS,
     STALLS,
@@ -42,7 +46,7 @@ VERDICT_ANNOTATION = f"{ANNOTATION_PREFIX}verdict"
 # The controller's word on a gang's member. It has the same form, and names the controller's Lease.
 GANG_ANNOTATION = f"{ANNOTATION_PREFIX}gang-verdict"
 WATCH_LABEL = f"{ANNOTATION_PREFIX}watch"
-_LEASE_READERS = 8
+_READERS = 8
 # Every watcher of pods in the cluster is sent each annotation, and many keep it.
 _STACK_BYTES = 4000
 # A controller answers an agent's news at once. One that has not for this long no longer watches the pod.
@@ -76,14 +80,15 @@ def read_publication(pod: Pod, annotation: str = VERDICT_ANNOTATION) -> Publicat
         verdict, agent = verdict_adapter().validate_json(text), _ORIGIN.validate_json(text).agent
     except ValidationError:
         return None
-    claimed = verdict.workload
-    if (claimed.namespace, claimed.pod, claimed.uid) != (pod.namespace, pod.name, pod.uid):
-        return None
-    progress = verdict.progress or Progress()
+    return Publication(verdict, agent) if _is_about(verdict, pod) else None
+
+
+def _is_about(verdict: Verdict, pod: Pod) -> bool:
+    """It names this very pod, and its times can be compared with ours."""
+    claimed, progress = verdict.workload, verdict.progress or Progress()
     times = verdict.time, verdict.since, verdict.last_progress, progress.expected_finish, progress.last_step
-    if any(moment and moment.tzinfo is None for moment in times):
-        return None
-    return Publication(verdict, agent)
+    same_pod = (claimed.namespace, claimed.pod, claimed.uid) == (pod.namespace, pod.name, pod.uid)
+    return same_pod and all(moment.tzinfo for moment in times if moment)
 
 
 def standing_verdict(
@@ -91,7 +96,7 @@ def standing_verdict(
 ) -> Verdict:
     """What holds for the pod now. `lease` is the outcome of reading the one that the publication names."""
     if publication is None:
-        mend = "See that an agent covers this pod. A sidecar answers only over HTTP."
+        mend = "See that an agent covers this pod."
         return _unknown(
             pod, Reason.NO_VERDICT, "No agent has published a readable verdict on it.", mend, now, now
         )
@@ -99,10 +104,14 @@ def standing_verdict(
     # The end of a finished pod stays true after its node, and the agent there, have gone.
     if pod.finished and verdict.status in ENDINGS:
         return verdict
-    if isinstance(lease, ApiError):
+    if isinstance(lease, NoCopyError):
+        reason, since = Reason.AGENT_UNCONFIRMED, now
+        summary = "No controller confirms that its agent is alive."
+        mend = "Ask the cluster's administrator whether poll-pipeline's controller runs."
+    elif isinstance(lease, ApiError):
         reason, since = Reason.AGENT_UNCONFIRMED, now
         summary = f"Its agent's Lease cannot be read: {lease}."
-        mend = f"Ask for the verb get on leases in the namespace {agent.namespace}."
+        mend = f"See that the API server answers, and that you have the role view in {pod.namespace}."
     elif lease is None or lease.expires < now:
         reason, since = Reason.AGENT_LOST, lease.expires if lease else now
         summary = f"Its agent has stopped renewing the Lease {agent.namespace}/{agent.lease}."
@@ -150,25 +159,55 @@ def list_watched(kube: Kube, namespace: str | None, selector: str | None) -> lis
     feed.list_first()
     if feed.error:
         raise ToolError(f"cannot list the pods: {feed.error}")
-    return [record.pod for record in feed.records() if is_watched(record.pod)]
+    return [record.pod for record in feed.records() if is_watched(record.pod) or find_sidecar(record.pod)]
 
 
 def standing_verdicts(kube: Kube, pods: Iterable[Pod]) -> list[Verdict]:
     """Worst first. A pod that has left its agent's selector has none."""
-    found = [(pod, read_publication(pod), read_publication(pod, GANG_ANNOTATION)) for pod in pods]
-    names = list({publication.agent for _, *both in found for publication in both if publication})
-    now = time.time()
-    with ThreadPoolExecutor(_LEASE_READERS) as readers:
-        leases = dict(zip(names, readers.map(partial(_try_lease, kube), names), strict=True))
+    with ThreadPoolExecutor(_READERS) as readers:
+        found = readers.map(partial(_standing, kube, LeaseReader(kube), time.time()), pods)
+        return worst_first(verdict for verdict in found if verdict)
 
-    def standing(pod: Pod, own: Publication | None, word: Publication | None) -> Verdict:
-        lease = leases[own.agent] if own else None
-        in_gang = standing_gang_verdict(word, leases[word.agent] if word else None, own, now)
-        return with_latest_step(in_gang or standing_verdict(pod, own, lease, now), lease, now)
 
-    return worst_first(
-        standing(pod, own, word) for pod, own, word in found if not (own and _has_left(pod, own.verdict))
-    )
+def _standing(kube: Kube, leases: LeaseReader, now: float, pod: Pod) -> Verdict | None:
+    own, word = read_publication(pod), read_publication(pod, GANG_ANNOTATION)
+    if own is None and (sidecar := find_sidecar(pod)):
+        return _standing_by_sidecar(kube, pod, sidecar, now)
+    if own and _has_left(pod, own.verdict):
+        return None
+    lease = leases.read(own.agent, pod.namespace) if own else None
+    in_gang = standing_gang_verdict(word, leases.read(word.agent, pod.namespace) if word else None, own, now)
+    return with_latest_step(in_gang or standing_verdict(pod, own, lease, now), lease, now)
+
+
+def _standing_by_sidecar(kube: Kube, pod: Pod, sidecar: Container, now: float) -> Verdict:
+    mend = f"See kubectl logs --namespace {pod.namespace} {pod.name} --container {sidecar.name}."
+    try:
+        verdict = read_sidecar(kube, pod, sidecar)
+    except ApiError as error:
+        return _unknown(
+            pod, Reason.AGENT_UNCONFIRMED, f"Its sidecar's log cannot be read: {error}.", mend, now, now
+        )
+    if verdict is None:
+        return _unknown(pod, Reason.NO_VERDICT, "Its sidecar has printed no verdict.", mend, now, now)
+    printed = verdict.time.timestamp()
+    if pod.finished and verdict.status in ENDINGS:
+        return verdict
+    if not sidecar.running:
+        return _doubted(pod, verdict, Reason.AGENT_LOST, "Its sidecar has stopped.", mend, printed, now)
+    if now - printed > max_silence(sidecar):
+        why = f"Its sidecar has printed no verdict for {describe_duration(now - printed)}."
+        return _doubted(pod, verdict, Reason.AGENT_UNCONFIRMED, why, mend, printed, now)
+    return verdict
+
+
+def read_sidecar(kube: Kube, pod: Pod, sidecar: Container) -> Verdict | None:
+    """The verdict that the pod's sidecar printed last. Raises ApiError."""
+    if (verdict := printed_verdict(kube, pod, sidecar)) is None:
+        return None
+    # A sidecar that cannot read its own pod does not know the uid.
+    verdict = replace(verdict, workload=replace(verdict.workload, uid=verdict.workload.uid or pod.uid))
+    return verdict if _is_about(verdict, pod) else None
 
 
 def confirmed_stall(kube: Kube, pod: Pod) -> Verdict | None:

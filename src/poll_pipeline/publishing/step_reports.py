@@ -22,7 +22,7 @@ _CURRENT_SECONDS = 120.0
 
 def step_reports(verdicts: Iterable[Verdict]) -> dict[str, StepReport]:
     reports = (
-        (_key(verdict), _report(verdict.time, verdict.step, verdict.progress or Progress()))
+        (report_key(verdict), _report(verdict.time, verdict.step, verdict.progress or Progress()))
         for verdict in verdicts
         if verdict.step is not None and verdict.status not in ENDINGS
     )
@@ -38,7 +38,7 @@ def with_latest_step(verdict: Verdict, lease: Lease | ApiError | None, now: floa
         return verdict
     published = verdict.time.timestamp()
     reports = lease.steps if isinstance(lease, Lease) and lease.expires >= now else None
-    if reports and (report := reports.get(_key(verdict))):
+    if reports and (report := reports.get(report_key(verdict))):
         newer = report.time > published
         return replace(verdict, step=report.step, progress=_progress(report)) if newer else verdict
     if verdict.progress and now - published > _CURRENT_SECONDS:
@@ -66,6 +66,6 @@ def _progress(report: StepReport) -> Progress:
     return Progress(report.total, report.steps_per_second, report.usual_steps_per_second, finish, last)
 
 
-def _key(verdict: Verdict) -> str:
+def report_key(verdict: Verdict) -> str:
     """Tenants may read the Lease, and it must not name each other's pods to them."""
     return digest(verdict.workload.uid, verdict.workload.container_id)

@@ -20,7 +20,7 @@ TENANT_SETTINGS = frozenset(
     }
 )  # fmt: skip
 # Annotations under the prefix that carry something other than a setting.
-_OTHER_ANNOTATIONS = frozenset({"verdict", "watch", "gang", "gang_verdict", "recover"})
+_OTHER_ANNOTATIONS = frozenset({"verdict", "watch", "gang", "gang_verdict", "recover", "explain"})
 _LONGEST_ANNOTATION = 4096
 
 

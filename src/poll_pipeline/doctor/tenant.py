@@ -1,0 +1,76 @@
+"""What `doctor` can tell from a namespace alone, for a user who may not see the install or exec into pods."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from poll_pipeline.doctor.diagnosis import SignalNote
+from poll_pipeline.doctor.install import blind_signals, some
+from poll_pipeline.kube.access import may
+from poll_pipeline.kube.client import ApiError, Kube
+from poll_pipeline.kube.incidents import list_stored
+from poll_pipeline.model.pod import Pod
+from poll_pipeline.model.reasons import Reason
+from poll_pipeline.publishing.published import WATCH_LABEL, is_watched, list_watched, standing_verdicts
+from poll_pipeline.publishing.tenants.sidecars import find_sidecar
+from poll_pipeline.util.formatting import count
+
+_LABEL_IT = f"kubectl label pod NAME {WATCH_LABEL}=true"
+_AGENT_TROUBLES: dict[str, str] = {
+    Reason.NO_VERDICT: "no agent has published a verdict on {}",
+    Reason.AGENT_LOST: "the agent of {} has stopped",
+    Reason.AGENT_UNCONFIRMED: "nothing shows that the agent of {} is alive",
+}
+
+
+def diagnose_namespace(kube: Kube, namespace: str) -> list[SignalNote]:
+    """Nothing if no pod is watched and the user can see the whole cluster, and so look for the install."""
+    started = [pod for pod in list_watched(kube, namespace, None) if pod.status.get("phase") == "Running"]
+    if not started:
+        if may(kube, "list", "pods", None):
+            return []
+        finding = "no watched pod runs here, so nothing shows whether an agent covers this namespace"
+        return [
+            SignalNote("pods", "blind", finding, f"start one, and {_LABEL_IT}"),
+            _incidents(kube, namespace),
+        ]
+    pods = SignalNote("pods", "ok", f"{len(started):,} watched")
+    return [pods, *_published(kube, started), _incidents(kube, namespace)]
+
+
+def diagnose_without_exec(kube: Kube, pod: Pod) -> list[SignalNote]:
+    """What the pod's agent sees. Nothing if it has none, or if the user may exec and so failed otherwise."""
+    with suppress(ApiError):
+        if (is_watched(pod) or find_sidecar(pod)) and not may(kube, "create", "pods/exec", pod.namespace):
+            note = SignalNote(
+                "exec", "hint", "you may not probe it yourself, so this is what its agent published"
+            )
+            return [*_published(kube, [pod]), note]
+    return []
+
+
+def _published(kube: Kube, pods: Sequence[Pod]) -> Iterator[SignalNote]:
+    """Whether the pods' agents are alive, and which signals they last called blind."""
+    confirmed, troubled = [], defaultdict(list)
+    for verdict in standing_verdicts(kube, pods):
+        if verdict.reason in _AGENT_TROUBLES:
+            troubled[verdict.reason, verdict.remedy.text if verdict.remedy else ""].append(
+                verdict.workload.name
+            )
+        else:
+            confirmed.append(verdict)
+    if confirmed:
+        yield SignalNote("agents", "ok", f"alive for {count(len(confirmed), 'pod')}")
+    for (reason, fix), names in troubled.items():
+        yield SignalNote("agents", "blind", _AGENT_TROUBLES[reason].format(some(names)), fix)
+    if not (confirmed or troubled):
+        yield SignalNote("agents", "blind", "no agent watches any longer", _LABEL_IT)
+    yield from blind_signals(confirmed)
+
+
+def _incidents(kube: Kube, namespace: str) -> SignalNote:
+    try:
+        next(list_stored(kube, namespace), None)
+    except ApiError as error:
+        return SignalNote("incidents", "hint", f"they cannot be read: {error}")
+    return SignalNote("incidents", "ok", "they can be read")
