@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 SYSTEM_PACKAGES := busybox-static chromium curl fuse3 mpich openmpi-bin prometheus prometheus-alertmanager \
 	prometheus-process-exporter tmux wget
 
-.PHONY: system-packages help demo test test-quick test-extended test-nodes test-gpu test-lowest bench lint schema
+.PHONY: system-packages help demo test test-quick test-extended test-nodes test-gpu test-lowest bench lint schema dist push
 
 help:
 	@echo "make demo        watch real processes work, wedge and crash"
@@ -19,6 +19,8 @@ help:
 	@echo "make test-lowest most quick tests, on the lowest versions that pyproject.toml accepts"
 	@echo "make bench       measure accuracy and cost into docs/benchmarks.md (needs root; BENCH=NAME picks)"
 	@echo "make lint        ruff, mypy and import-linter"
+	@echo "make dist        build the wheel, the packaged chart and the image"
+	@echo "make push        build them, and push the image and its chart to REGISTRY=HOST/PATH"
 	@echo "Options for pytest go in PYTEST_ARGS, as in: make test PYTEST_ARGS='-x -v'"
 
 demo: $(VENV)/.runtime
@@ -73,6 +75,9 @@ schema: $(VENV)/.runtime
 	$(BIN)/python helm/generate_schema.py
 	$(BIN)/python docs/generate_values.py
 
+dist push: $(VENV)/.build
+	@PYTHON=$(BIN)/python helm/release.sh $@
+
 # Debian's Python comes without ensurepip. A pip from outside can then put one in.
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed. Name one, as in: make PYTHON=python3.12 demo")'
@@ -87,6 +92,10 @@ $(BIN)/pip:
 
 $(VENV)/.runtime: requirements/runtime.txt pyproject.toml | $(BIN)/pip
 	$(INSTALL) --requirement $< --editable .
+	@touch $@
+
+$(VENV)/.build: requirements/build.txt | $(BIN)/pip
+	$(INSTALL) --requirement $<
 	@touch $@
 
 $(VENV)/.dev: requirements/dev.txt $(VENV)/.runtime

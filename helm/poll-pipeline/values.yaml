@@ -7,7 +7,7 @@
 # sidecar: no agent of its own; a Role, and a template for your pods to include.
 mode: node
 
-# No image is published. Build the Dockerfile, push it to your registry and name it here.
+# No image is published. `make push` sends one to your registry, with a chart that names it here.
 image:
   repository: localhost/poll-pipeline
   # Empty means the chart's appVersion.

@@ -19,19 +19,19 @@ class Image(NamedTuple):
         return f"{self.repository}:{self.tag}"
 
 
-def build_image(cluster):
-    """Layers are cached, and the tag names the content, so runs that share the cluster keep their own image."""
-    base = cluster.base_image()
+def build_flags(base):
     # pip must trust what this machine trusts, which may include a mirror's authority.
     authorities = ssl.get_default_verify_paths().cafile or DEBIAN_CA_BUNDLE
+    inputs = f"--build-arg=BASE_IMAGE={base}", f"--volume={authorities}:{DEBIAN_CA_BUNDLE}:ro"
+    return "--isolation=chroot", "--layers", "--pull-never", *inputs
+
+
+def build_image(cluster):
+    """Layers are cached, and the tag names the content, so runs that share the cluster keep their own image."""
+    flags = build_flags(cluster.base_image())
     with lock("product-image"), tempfile.TemporaryDirectory() as scratch:
         id_file, archive = Path(scratch, "id"), Path(scratch, "image.tar")
-        call(
-            *("buildah", "bud", "--isolation=chroot", "--layers", "--pull-never", f"--iidfile={id_file}"),
-            f"--build-arg=BASE_IMAGE={base}",
-            f"--volume={authorities}:{DEBIAN_CA_BUNDLE}:ro",
-            CHECKOUT,
-        )
+        call("buildah", "bud", *flags, f"--iidfile={id_file}", CHECKOUT)
         image_id = id_file.read_text().removeprefix("sha256:")
         image = Image(REPOSITORY, f"test-{image_id[:12]}")
         if str(image) not in cluster.on_node("ctr", "--namespace=k8s.io", "images", "list", "--quiet"):

@@ -113,6 +113,8 @@ def renew(kube, node, mode="node"):
         (annotation("note", "b"), "only the annotation"),
         (annotation("note", None), "only the annotation"),
         (annotation("poll-pipeline/recover", "true"), "only the annotation"),
+        # An agent may only answer a request that is there.
+        (annotation("poll-pipeline/explain"), "only the annotation"),
     ],
 )
 def test_any_other_change_to_a_pod_is_refused(site, who, change, complaint):
