@@ -18,15 +18,14 @@ pytestmark = pytest.mark.timeout(900)
 def test_the_commands_print_what_the_page_shows(namespace, image, tmp_path):
     # Other tests share this cluster, so the release keeps to one namespace, where incidents must be asked for.
     values = {
-        "image": {"tag": image.tag, "pullPolicy": "Never"},
+        "image": {"repository": image.repository, "tag": image.tag, "pullPolicy": "Never"},
         "watchNamespace": namespace.name,
         "incidents": {"enabled": True},
         "node": {"stateHostPath": "/run/poll-pipeline"},
     }
     (tmp_path / "values.json").write_text(json.dumps(values))
-    (tmp_path / "helm").symlink_to(CHART.parent)
     changes = {
-        "$REGISTRY/poll-pipeline": image.repository,
+        "oci://$REGISTRY/charts/poll-pipeline": str(CHART),
         "python:3.11-slim": PYTHON,
         "-n poll-pipeline": f"-n {namespace.name}",
         "--create-namespace": "--create-namespace --values values.json",
@@ -47,9 +46,9 @@ def test_the_commands_print_what_the_page_shows(namespace, image, tmp_path):
 
     write_script, _ = steps("On your machine")[0].commands.split("python3 -u")
     run(write_script)
-    # The `image` fixture has built the same Dockerfile, without Docker.
+    # The `image` fixture has built the same Dockerfile, and test_release.py tries the push.
     build, *others, uninstall = steps("In a cluster")
-    assert build.commands.startswith("docker build")
+    assert build.commands.startswith("make push")
     assert sum(bool(step.shown) for step in others) == 3
     try:
         for step in others:
