@@ -59,16 +59,14 @@ def _on_workloads(target: Target, settings: "Settings") -> list[_Report]:
 
 def _notes_on(judged: "Judgement", target: Target) -> "list[SignalNote]":
     from poll_pipeline.doctor.diagnosis import diagnose
-    from poll_pipeline.model.sample import Unreadable
 
-    if (pod := judged.source.pod) and isinstance(judged.sample.readings, Unreadable):
-        # The kubernetes client takes a good part of a second to load.
-        from poll_pipeline.doctor.tenant import diagnose_without_exec
-        from poll_pipeline.kube.client import Kube
+    if (pod := judged.source.pod) is None:
+        return diagnose(judged)
+    # The kubernetes client takes a good part of a second to load.
+    from poll_pipeline.doctor.tenant import diagnose_pod
+    from poll_pipeline.kube.client import Kube
 
-        kube = Kube(target.kubeconfig, target.context, judged.settings.probe_timeout)
-        return diagnose_without_exec(kube, pod) or diagnose(judged)
-    return diagnose(judged)
+    return diagnose_pod(Kube(target.kubeconfig, target.context, judged.settings.probe_timeout), pod, judged)
 
 
 def _on_releases(target: Target, settings: "Settings") -> list[_Report]:

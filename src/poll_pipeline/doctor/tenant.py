@@ -4,16 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from poll_pipeline.doctor.diagnosis import SignalNote
+from poll_pipeline.doctor.diagnosis import SignalNote, diagnose
 from poll_pipeline.doctor.install import blind_signals, some
 from poll_pipeline.kube.access import may
 from poll_pipeline.kube.client import ApiError, Kube
 from poll_pipeline.kube.incidents import list_stored
 from poll_pipeline.model.pod import Pod
 from poll_pipeline.model.reasons import Reason
-from poll_pipeline.publishing.published import WATCH_LABEL, is_watched, list_watched, standing_verdicts
+from poll_pipeline.publishing.published import WATCH_LABEL, list_watched, read_publication, standing_verdicts
 from poll_pipeline.publishing.tenants.sidecars import find_sidecar
 from poll_pipeline.util.formatting import count
+from poll_pipeline.watching.watcher import Judgement
+from poll_pipeline.model.sample import Unreadable
 
 _LABEL_IT = f"kubectl label pod NAME {WATCH_LABEL}=true"
 _AGENT_TROUBLES: dict[str, str] = {
@@ -38,15 +40,16 @@ def diagnose_namespace(kube: Kube, namespace: str) -> list[SignalNote]:
     return [pods, *_published(kube, started), _incidents(kube, namespace)]
 
 
-def diagnose_without_exec(kube: Kube, pod: Pod) -> list[SignalNote]:
-    """What the pod's agent sees. Nothing if it has none, or if the user may exec and so failed otherwise."""
+def diagnose_pod(kube: Kube, pod: Pod, judged: Judgement) -> list[SignalNote]:
+    """What exec shows of the pod. For a user who may not exec, what its agent published."""
+    if not (read_publication(pod) or find_sidecar(pod)):
+        return diagnose(judged)
     with suppress(ApiError):
-        if (is_watched(pod) or find_sidecar(pod)) and not may(kube, "create", "pods/exec", pod.namespace):
-            note = SignalNote(
-                "exec", "hint", "you may not probe it yourself, so this is what its agent published"
-            )
-            return [*_published(kube, [pod]), note]
-    return []
+        if isinstance(judged.sample.readings, Unreadable) and not may(kube, "create", "pods/exec", pod.namespace):
+            finding = "you may not probe it yourself, so this is what its agent published"
+            return [*_published(kube, [pod]), SignalNote("exec", "hint", finding)]
+    finding = "this is what exec shows; its agent may see more, which doctor checks if given no target"
+    return [*diagnose(judged), SignalNote("exec", "hint", finding)]
 
 
 def _published(kube: Kube, pods: Sequence[Pod]) -> Iterator[SignalNote]:

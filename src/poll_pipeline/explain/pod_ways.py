@@ -8,6 +8,7 @@ from functools import partial
 from poll_pipeline.explain.asking import ask_agent, ask_for_edit
 from poll_pipeline.explain.looking import look_inside
 from poll_pipeline.explain.report import Account, Way
+from poll_pipeline.kube.access import may
 from poll_pipeline.kube.client import ApiError, Kube
 from poll_pipeline.kube.feed import PodFeed, PodRecord
 from poll_pipeline.model.pod import Container, Pod
@@ -42,12 +43,12 @@ def account_of_pod(kube: Kube, source: Source, ephemeral_image: str | None) -> A
         tried.append(account)
     best = next((account for account in tried if account.explanation.stacks), None)
     best = _published(kube, pod, source.settings) or best or replace(tried[-1], way=None)
-    problem, fix = _what_was_lacking(pod, source.settings, tried, offer=not ephemeral_image)
+    problem, fix = _what_was_lacking(kube, pod, source.settings, tried, offer=not ephemeral_image)
     return replace(best, explanation=replace(best.explanation, problem=problem, fix=fix))
 
 
 def _what_was_lacking(
-    pod: Pod, settings: Settings, tried: Sequence[Account], *, offer: bool
+    kube: Kube, pod: Pod, settings: Settings, tried: Sequence[Account], *, offer: bool
 ) -> tuple[str | None, str | None]:
     """The problem and its fix. `offer`: an ephemeral container has not been asked for."""
     first = tried[0].explanation
@@ -61,8 +62,16 @@ def _what_was_lacking(
     if offer and _running_container(pod, settings):
         # Exec's own fix means changing the pod, and so losing the hang.
         from_agent = first.fix if tried[0].way is Way.AGENT else "have a node agent watch it"
-        fixes = [fix for fix in (from_agent, _OFFER) if fix]
+        fixes = [fix for fix in (from_agent, _OFFER if _may_add_container(kube, pod) else None) if fix]
     return "; ".join(problems) or None, ", or ".join(dict.fromkeys(fixes)) or None
+
+
+def _may_add_container(kube: Kube, pod: Pod) -> bool:
+    """Neither `view` nor `edit` allows it."""
+    try:
+        return may(kube, "patch", "pods/ephemeralcontainers", pod.namespace)
+    except ApiError:
+        return True
 
 
 def _attempts(kube: Kube, pod: Pod, source: Source, image: str | None) -> Iterator[Account]:
