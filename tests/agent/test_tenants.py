@@ -60,7 +60,11 @@ def fleet(*pods):
 def listing(age=0, left=180, steps=()):
     """As it was read `age` seconds ago, when the agent's Lease had `left` seconds to go."""
     then = time.time() - age
-    leases = {} if left is None else {AGENT.lease: Lease(then + left, None, frozenset(), steps=step_reports(steps))}
+    leases = (
+        {}
+        if left is None
+        else {AGENT.lease: Lease(then + left, None, frozenset(), steps=step_reports(steps))}
+    )
     return LeaseListing(leases, then, time.monotonic() + 1)
 
 
@@ -115,7 +119,12 @@ def test_a_namespace_gets_its_own_steps_and_no_others():
 def test_a_copy_is_written_again_early_only_if_an_agent_is_lost():
     api, snapshot = TenantsApi(), fleet(published(verdict()))
     writer, counts = copier(api), []
-    for seen in (listing(), listing(), replace(listing(left=None), error=ApiError(0, "down")), listing(left=-1)):
+    for seen in (
+        listing(),
+        listing(),
+        replace(listing(left=None), error=ApiError(0, "down")),
+        listing(left=-1),
+    ):
         writer.write(snapshot, seen)
         counts.append(len(api.writes))
     assert counts == [1, 1, 1, 2]

@@ -30,7 +30,9 @@ def port(cluster, tmp_path):
         port = probe.getsockname()[1]
     storage = {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}
     config = tmp_path / "registry.yaml"
-    config.write_text(json.dumps({"version": "0.1", "storage": storage, "http": {"addr": f"127.0.0.1:{port}"}}))
+    config.write_text(
+        json.dumps({"version": "0.1", "storage": storage, "http": {"addr": f"127.0.0.1:{port}"}})
+    )
 
     def answers():
         with suppress(OSError):

@@ -11,11 +11,11 @@ from poll_pipeline.kube.client import ApiError, Kube
 from poll_pipeline.kube.incidents import list_stored
 from poll_pipeline.model.pod import Pod
 from poll_pipeline.model.reasons import Reason
+from poll_pipeline.model.sample import Unreadable
 from poll_pipeline.publishing.published import WATCH_LABEL, list_watched, read_publication, standing_verdicts
 from poll_pipeline.publishing.tenants.sidecars import find_sidecar
 from poll_pipeline.util.formatting import count
 from poll_pipeline.watching.watcher import Judgement
-from poll_pipeline.model.sample import Unreadable
 
 _LABEL_IT = f"kubectl label pod NAME {WATCH_LABEL}=true"
 _AGENT_TROUBLES: dict[str, str] = {
@@ -45,7 +45,9 @@ def diagnose_pod(kube: Kube, pod: Pod, judged: Judgement) -> list[SignalNote]:
     if not (read_publication(pod) or find_sidecar(pod)):
         return diagnose(judged)
     with suppress(ApiError):
-        if isinstance(judged.sample.readings, Unreadable) and not may(kube, "create", "pods/exec", pod.namespace):
+        if isinstance(judged.sample.readings, Unreadable) and not may(
+            kube, "create", "pods/exec", pod.namespace
+        ):
             finding = "you may not probe it yourself, so this is what its agent published"
             return [*_published(kube, [pod]), SignalNote("exec", "hint", finding)]
     finding = "this is what exec shows; its agent may see more, which doctor checks if given no target"
