@@ -90,7 +90,7 @@ class Api:
         self.objects, self.writes, self.refusal = {}, 0, None
         self.bills = {}
 
-    def get(self, path, query):
+    def get(self, path, query=None):
         self._answer()
         label, _, value = (query.get("labelSelector") or "").partition("=")
         kept = list(self._kept(path).values())
