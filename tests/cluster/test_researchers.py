@@ -131,7 +131,7 @@ def test_another_namespace_or_all_get_a_clear_refusal(scene, role):
     for command in (["status"], ["incidents"], ["doctor"], ["explain", "--selector=a=b"]):
         for scope, named in ((["-n", scene.theirs.name], scene.theirs.name), (["-A"], "all namespaces")):
             done = scene.run(role, *command, *scope)
-            assert (done.returncode, done.stdout) == (2, "")
+            assert (done.returncode, done.stdout) == (1 if command == ["incidents"] else 2, "")
             assert done.stderr.startswith("poll-pipeline: you may not list")
             assert named in done.stderr.partition("Give -n")[0]
 

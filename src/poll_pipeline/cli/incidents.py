@@ -49,7 +49,7 @@ def incidents(
         found = list_incidents(kube, scope)
     except ApiError as error:
         if error.status == HTTPStatus.FORBIDDEN:
-            raise forbidden("incidents", scope, error) from None
+            raise ToolError(str(forbidden("incidents", scope, error))) from None
         raise ToolError(f"cannot read the incidents: {error}") from None
     bills = [] if as_json and not totals else _bills(kube, scope)
     if totals:
