@@ -1,6 +1,5 @@
 """The job behaves under `run` as it would without it."""
 
-import json
 import os
 import random
 import signal
@@ -65,7 +64,8 @@ def test_a_full_disk_does_not_kill_the_job_but_is_never_a_success(start, tmp_pat
     script = f"seq 100000 && touch finished && exit {own_code}"
     with open("/dev/full", "wb") as full:
         _, errors, code = outcome(start("--", "sh", "-c", script, stdout=full, cwd=tmp_path))
-    assert (json.loads(errors)["reason"], code) == ("output-lost", expected)
+    assert errors.startswith(b"poll-pipeline: Some of the job's output could not be written: No space")
+    assert code == expected
     assert (tmp_path / "finished").exists()
 
 
@@ -134,6 +134,7 @@ def test_a_fault_of_the_watchdog_leaves_the_job_alone(start, tmp_path):
         (["--", "no-such-command"], 127, "cannot run no-such-command: No such file"),
         (["--", "/"], 126, "cannot run /: Permission denied"),
         (["--dry-run", "echo"], 2, "need --recover"),
+        (["--stop-on-stall", "--low-confidence-after=1h", "echo"], 2, "need --recover"),
         (["--grace=soon", "echo"], 2, "--grace: 'soon' is not a duration"),
         (["--recover", "--ladder=/dev/null", "echo"], 2, "/dev/null: rungs: Field required"),
     ],

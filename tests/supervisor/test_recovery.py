@@ -18,7 +18,7 @@ WINDOW = 3
 WHOLE_FILE = 6 * 32 * 1024
 LADDER = "name: routes\nrungs:\n  - env: {ROUTE: secret-route}\n"
 SCENARIOS = {
-    "cured": "needs-xet-off --recover",
+    "cured": "needs-xet-off --recover --stop-on-stall",
     "hopeless": "always-wedges --recover --evidence-dir=evidence",
     "own ladder": "needs-another-route --recover --ladder=ladder.yaml --evidence-dir=ladder.yaml/no",
     "off": "always-wedges",
@@ -27,7 +27,9 @@ SCENARIOS = {
     "doubtful": "wedges-doubtfully --recover",
     "doubtful, allowed": "wedges-doubtfully --recover --ladder=ladder.yaml --low-confidence-after=2s",
     "unread": "prints-while-downloading --recover --low-confidence-after=0",
-    "computes": "computes-in-silence --recover",
+    "stopped": "always-wedges --stop-on-stall",
+    "doubtful, not stopped": "wedges-doubtfully --stop-on-stall",
+    "computes": "computes-in-silence --recover --stop-on-stall",
     "logs": "only-logs --recover",
     "daemon works": "waits-for-a-daemon --recover",
     "launcher": "leaves-a-daemon-working --recover",
@@ -85,7 +87,7 @@ def test_a_download_that_needs_xet_off_finishes_whole_with_no_process_left(runs)
     run = runs["cured"]
     assert run.finish() == 0
     assert (run.home / "model.bin").read_bytes() == bytes(WHOLE_FILE)
-    assert run.reasons[-4:] == ["wedged", "stopping", "replaying", "recovered"]
+    assert run.reasons[-4:] == ["evidence-saved", "stopping", "replaying", "recovered"]
     first, second = run.lines("starts")
     assert (first["env"], second["env"]) == ({}, {"HF_HUB_DISABLE_XET": "1"})
     # The first start made a daemon that ignores SIGTERM.
@@ -124,6 +126,13 @@ def test_a_download_that_always_wedges_ends_with_3_after_the_last_rung(runs):
     assert not [text for text in ("secret", "always-wedges", "a line of the log") if text in kept]
 
 
+def test_a_wedge_that_is_only_stopped_ends_with_3(runs):
+    run = runs["stopped"]
+    assert run.finish() == 3
+    assert run.reasons[-4:] == ["wedged", "evidence-saved", "stopping", "stopped"]
+    assert len(run.lines("starts")) == 1
+
+
 def test_a_users_ladder_is_climbed_even_if_the_evidence_cannot_be_saved(runs):
     run = runs["own ladder"]
     assert run.finish() == 0
@@ -133,7 +142,13 @@ def test_a_users_ladder_is_climbed_even_if_the_evidence_cannot_be_saved(runs):
 
 
 @pytest.mark.parametrize(
-    ("name", "reason"), [("off", "recovery-off"), ("dry", "would-stop"), ("doubtful", "low-confidence")]
+    ("name", "reason"),
+    [
+        ("off", "recovery-off"),
+        ("dry", "would-stop"),
+        ("doubtful", "low-confidence"),
+        ("doubtful, not stopped", "low-confidence"),
+    ],
 )
 def test_a_wedge_is_only_reported_unless_acting_is_allowed(runs, name, reason):
     run = runs[name]

@@ -27,7 +27,11 @@ def run(
     recover: Annotated[
         bool, Option("--recover", help="Stop and restart a job whose transfer wedges.")
     ] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only say what --recover would do.")] = False,
+    stop_on_stall: Annotated[
+        bool,
+        Option("--stop-on-stall", help="At a stall of high confidence, stop the job and exit with 3 or 4."),
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only say what those two would do.")] = False,
     ladder: Annotated[
         Path | None, Option(metavar="FILE", help="A YAML ladder, in place of the Hugging Face one.")
     ] = None,
@@ -36,15 +40,21 @@ def run(
     ] = None,
     grace: Annotated[str, Option(metavar="DURATION", help="The time from SIGTERM to SIGKILL.")] = "30s",
     decisions: Annotated[
-        Path | None, Option(metavar="FILE", help="Append decisions here, and not to standard error.")
+        Path | None,
+        Option(metavar="FILE", help="Append decisions here as JSON, and not to standard error in words."),
     ] = None,
     evidence_dir: Annotated[
-        Path | None, Option(metavar="DIR", help="Keep the verdict and samples of each wedge acted on.")
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="Keep each stall acted on. [default: ./poll-pipeline-evidence with --stop-on-stall]",
+        ),
     ] = None,
     termination_log: Annotated[
         Path | None,
         Option(
-            metavar="FILE", help="For the verdict on giving up. [default: /dev/termination-log, in a pod]"
+            metavar="FILE",
+            help="For the verdict on giving up or stopping. [default: /dev/termination-log, in a pod]",
         ),
     ] = None,
     log_globs: LogGlobs = None,
@@ -60,12 +70,15 @@ def run(
         raise UsageError("give the command to run, as in: poll-pipeline run -- python train.py")
     if sys.platform != "linux":
         raise UsageError("run reads processes from /proc, which only Linux has")
-    if not recover and (dry_run or ladder or low_confidence_after or evidence_dir):
-        raise UsageError("--dry-run, --ladder, --low-confidence-after and --evidence-dir need --recover")
+    if not recover and (ladder or low_confidence_after):
+        raise UsageError("--ladder and --low-confidence-after need --recover")
+    if not (recover or stop_on_stall) and (dry_run or evidence_dir):
+        raise UsageError("--dry-run and --evidence-dir need --recover or --stop-on-stall")
 
     from poll_pipeline.recovery.ladder import read_ladder
+    from poll_pipeline.supervisor.options import RunOptions
     from poll_pipeline.supervisor.signals import end_like
-    from poll_pipeline.supervisor.supervise import CannotStartError, RunOptions, Supervisor
+    from poll_pipeline.supervisor.supervise import CannotStartError, Supervisor
 
     settings = SettingOptions(
         log_globs=log_globs,
@@ -78,6 +91,7 @@ def run(
         raise UsageError("the command is the main process, so the settings pid_file and match cannot name it")
     options = RunOptions(
         recover=recover,
+        stop_on_stall=stop_on_stall,
         dry_run=dry_run,
         ladder=read_ladder(ladder) if ladder else None,
         low_confidence_after=(
@@ -85,7 +99,7 @@ def run(
         ),
         grace=_seconds("--grace", grace),
         decisions=decisions,
-        evidence_dir=evidence_dir,
+        evidence_dir=evidence_dir or (Path("poll-pipeline-evidence") if stop_on_stall else None),
         termination_log=termination_log,
     )
     try:

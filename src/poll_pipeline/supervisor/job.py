@@ -89,6 +89,12 @@ class SupervisedJob:
         first = self._first_input_events
         return first != select.POLLHUP and bool(first or _piped_input_events())
 
+    def interject(self, lines: bytes) -> None:
+        """Write to standard error, on a fresh line."""
+        if errors := self.streams.get(2):
+            others = (relay for relay in self.relays - {errors} if relay.may_be_merged)
+            errors.interject(lines, in_mid_line=any(relay.end_line() for relay in others))
+
     def wake(self) -> None:
         self._events.put(None)
 

@@ -1,13 +1,14 @@
-"""What `run` leaves behind: a line of JSON for each decision, the evidence, and the termination message."""
+"""What `run` leaves behind: its decisions in words or as JSON, the evidence, and the termination message."""
 
 import json
+import logging
 import os
 import queue
-import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from poll_pipeline.model.sample import Sample
 from poll_pipeline.model.stack_budget import with_stacks_within
 from poll_pipeline.settings import Settings
 from poll_pipeline.supervisor.output import write_all
+from poll_pipeline.supervisor.report import report
 from poll_pipeline.util.errors import UsageError
 from poll_pipeline.util.loops import Loop
 from poll_pipeline.verdict import Verdict
@@ -28,50 +30,87 @@ _KUBELET_FILE = Path("/dev/termination-log")
 
 
 class Journal:
-    """Lines are written from a thread, so that a reader that has stopped holds up nothing else."""
+    """Decisions go to standard error in words, or to `path` as JSON. A terminal gets the words in any case.
+
+    They are written from a thread, so that a reader that has stopped holds up nothing else.
+    """
 
     def __init__(self, path: Path | None) -> None:
-        self._descriptor = 2 if sys.__stderr__ else None
-        if path:
+        self._json_on_stderr = path is not None and _is_stderr(path)
+        self._in_words = path is None or (os.isatty(2) and not self._json_on_stderr)
+        self._file: int | None = None
+        if path and not self._json_on_stderr:
             try:
-                self._descriptor = os.open(
-                    path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o666
-                )
+                self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK, 0o666)
             except OSError as error:
                 raise UsageError(f"cannot write decisions to {path}: {error.strerror}") from None
-        self._lines: queue.SimpleQueue[bytes | threading.Event] = queue.SimpleQueue()
+        self._writes: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._to_stderr: Callable[[bytes], None] = partial(write_all, 2)
 
-    def start(self, stderr_in_mid_line: Callable[[], bool]) -> None:
-        Loop("journal", lambda: self._write(stderr_in_mid_line)).start()
+    def start(self, to_stderr: Callable[[bytes], None]) -> None:
+        self._to_stderr = to_stderr
+        Loop("journal", self._write_next).start()
 
-    def note(self, attempt: int, reason: str, message: str, **more: Any) -> None:
+    def note(
+        self,
+        attempt: int,
+        reason: str,
+        message: str,
+        verdict: Verdict | None = None,
+        *,
+        aloud: bool = True,
+        **more: Any,
+    ) -> None:
+        """Without `aloud`, it is left out of the words."""
         time = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
-        line = {"schema": 1, "time": time, "attempt": attempt, "reason": reason, "message": message, **more}
-        self._lines.put(_compact(line) + b"\n")
+        fields = {"schema": 1, "time": time, "attempt": attempt, "reason": reason, "message": message, **more}
+        line = _compact(fields | ({"verdict": verdict.to_dict()} if verdict else {})) + b"\n"
+        if self._file is not None:
+            self._writes.put(partial(write_all, self._file, line))
+        if self._json_on_stderr:
+            self._writes.put(partial(self._to_stderr, line))
+        elif self._in_words and aloud:
+            self._writes.put(lambda: self._to_stderr(report(message, verdict).encode(errors="replace")))
 
     def flush(self, wait_seconds: float) -> None:
-        self._lines.put(written := threading.Event())
+        written = threading.Event()
+        self._writes.put(written.set)
         written.wait(wait_seconds)
 
-    def _write(self, stderr_in_mid_line: Callable[[], bool]) -> None:
-        line = self._lines.get()
-        if isinstance(line, threading.Event):
-            line.set()
-        elif self._descriptor is not None:
-            # A wedged download leaves its progress bar unfinished.
-            opening = b"\n" if self._descriptor == 2 and stderr_in_mid_line() else b""
-            with suppress(OSError):
-                write_all(self._descriptor, opening + line)
+    def _write_next(self) -> None:
+        with suppress(OSError):
+            self._writes.get()()
 
 
-def save_evidence(parent: Path, verdict: Verdict, samples: Iterable[Sample], settings: Settings) -> None:
+def _is_stderr(path: Path) -> bool:
+    """To open it again would fail for a socket, and would overwrite the job's lines in a file."""
+    try:
+        return os.path.samestat(path.stat(), os.fstat(2))
+    except OSError:
+        return False
+
+
+class WarningHandler(logging.Handler):
+    """Hands the package's warnings to `note`. Printed at once, they would land in a progress bar."""
+
+    def __init__(self, note: Callable[[str], None]) -> None:
+        super().__init__(logging.WARNING)
+        self._note = note
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._note(f"warning: {record.getMessage()}")
+
+
+def save_evidence(parent: Path, verdict: Verdict, samples: Iterable[Sample], settings: Settings) -> Path:
     # Ranks may share the directory, and in containers they share PIDs too.
     directory = parent / f"{verdict.time:%Y%m%dT%H%M%SZ}-{os.uname().nodename}-{verdict.workload.pid}"
     directory.mkdir(parents=True)
     (directory / "verdict.json").write_text(verdict.to_json() + "\n", encoding="utf-8")
+    (directory / "verdict.txt").write_text(report("", verdict), encoding="utf-8")
     with Recorder(directory / "recording.jsonl") as recorder:
         for sample in samples:
             recorder.record(1, sample, settings)
+    return directory.absolute()
 
 
 def write_termination_message(path: Path | None, verdict: Verdict) -> None:

@@ -4,6 +4,7 @@ import errno
 import math
 import os
 import select
+import stat
 import sys
 import termios
 import threading
@@ -31,6 +32,7 @@ _LONGEST_BEGUN = 1000
 _LARGEST_PIPE = 1 << 20
 # A write that takes longer than this has a reader that holds the job up.
 _SLOW_WRITE_SECONDS = 0.5
+_CURSOR_UP, _ERASE_BELOW = b"\x1b[A", b"\x1b[J"
 
 
 def write_all(descriptor: int, data: bytes) -> None:
@@ -49,6 +51,8 @@ class Relay:
         self._destination = destination
         self._complain = complain
         self._terminal = os.isatty(destination)
+        # What reads it may put it together with the other stream, as `tee` and Slurm do.
+        self.may_be_merged = self._terminal or stat.S_ISFIFO(os.fstat(destination).st_mode)
         self._source, self.job_end = _open_terminal() if self._terminal else os.pipe()
         self.resize()
         self._ending, self._end = os.pipe()
@@ -61,7 +65,9 @@ class Relay:
         self._writing_since, self._held_up_at = math.inf, -math.inf
         # Some output could not be written; or it could not because its reader had gone.
         self.lost = self.reader_gone = False
-        self.in_mid_line = False
+        # Held for each write, so that lines of ours never land inside the job's.
+        self._write_lock = threading.Lock()
+        self._last_written = b"\n"
         self.carried = in_background(self._carry)
 
     def resize(self) -> None:
@@ -72,6 +78,29 @@ class Relay:
     def finish(self) -> None:
         """Carry what has been written so far, and then stop, though a leftover process may write on."""
         os.close(self._end)
+
+    def end_line(self) -> bool:
+        """Whether a line was unfinished. The caller is about to end it."""
+        last, self._last_written = self._last_written, b"\n"
+        return not last.endswith(b"\n")
+
+    def interject(self, lines: bytes, *, in_mid_line: bool) -> None:
+        """Write whole lines of our own. `in_mid_line`: another stream, which may end up in the same place, is."""
+        with self._write_lock:
+            # tqdm draws its inner bars below the cursor, where they would show through our lines.
+            erasure = _ERASE_BELOW if self._terminal and self._last_written == _CURSOR_UP else b""
+            opening = b"\n" if self.end_line() or in_mid_line else b""
+            write_all(self._destination, erasure + opening + lines)
+
+    def catch_up(self, deadline: float) -> None:
+        """Wait until `take_logs` has all that the job has written, or until `deadline` on the monotonic clock."""
+        waiting = select.poll()
+        waiting.register(self._source, select.POLLIN)
+        while not self.carried.done() and time.monotonic() < deadline:
+            with self._lock:
+                if not waiting.poll(0):
+                    return
+            time.sleep(0.01)
 
     def held_up_within(self, seconds: float) -> bool:
         now = time.monotonic()
@@ -114,8 +143,7 @@ class Relay:
         left = _LARGEST_PIPE
         try:
             while left > 0 and self._source in (ready := dict(waiting.poll())):
-                data = os.read(self._source, _CHUNK)
-                self._keep(data)
+                data = self._read_and_keep()
                 if not data or not self._pass_on(data):
                     return
                 if self._ending in ready:
@@ -124,21 +152,24 @@ class Relay:
             # If our reader has gone, this is how the job learns of it: by SIGPIPE, as it would without us.
             os.close(self._source)
 
-    def _keep(self, data: bytes) -> None:
-        self.errors.add(data)
+    def _read_and_keep(self) -> bytes:
         with self._lock:
+            data = os.read(self._source, _CHUNK)
+            self.errors.add(data)
             self._kept += data
             self._dropped |= len(self._kept) > MOST_SEARCHED_BYTES
             del self._kept[:-MOST_SEARCHED_BYTES]
             self._size += len(data)
             self._kept_at = time.monotonic()
+        return data
 
     def _pass_on(self, data: bytes) -> bool:
         """False if the reader has gone."""
         self._writing_since = time.monotonic()
-        self.in_mid_line = not data.endswith(b"\n")
         try:
-            write_all(self._destination, data)
+            with self._write_lock:
+                self._last_written = data[-len(_CURSOR_UP) :]
+                write_all(self._destination, data)
         except OSError as error:
             if isinstance(error, ConnectionError) or (self._terminal and error.errno == errno.EIO):
                 self.reader_gone = True

@@ -1,64 +1,34 @@
 """The decisions of `run`: when the job is over, when to restart it, and when to give up."""
 
+import logging
 import signal
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from poll_pipeline.engine.finding import advice
 from poll_pipeline.model.reasons import Reason
 from poll_pipeline.recovery.decisions import DecisionReason
-from poll_pipeline.recovery.ladder import Climb, Ladder, Restart
+from poll_pipeline.recovery.ladder import Climb, Restart
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.background_probe import attempt, in_background
 from poll_pipeline.supervisor.job import SupervisedJob, inherited_environment
-from poll_pipeline.supervisor.journal import Journal, save_evidence, write_termination_message
+from poll_pipeline.supervisor.journal import Journal, WarningHandler, save_evidence, write_termination_message
+from poll_pipeline.supervisor.options import Action, Refusal, RunOptions
+from poll_pipeline.supervisor.report import explains_death
 from poll_pipeline.supervisor.watching import Watch
 from poll_pipeline.util.errors import UsageError
-from poll_pipeline.util.formatting import describe_duration
-from poll_pipeline.verdict import ENDINGS, STALLS, Confidence, Exit, Status, Verdict
+from poll_pipeline.verdict import ENDINGS, STALLS, Exit, Status, Verdict
 
-# For a file of our own, which may lie on a hung mount, and for a reader of our decisions.
+_T = TypeVar("_T")
 _TOLD_ADVISORIES = ("step-overdue", "slowdown", "loss-nan")
+# For a file of our own, which may lie on a hung mount, and for a reader of our decisions.
 _WRITE_WAIT_SECONDS = 5.0
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class RunOptions:
-    recover: bool
-    dry_run: bool
-    ladder: Ladder | None
-    low_confidence_after: float | None
-    grace: float
-    decisions: Path | None
-    evidence_dir: Path | None
-    termination_log: Path | None
-
-    def refusal(self, stall: Verdict) -> tuple[str, str] | None:
-        """The reason and the sentence for leaving a stalled job alone, or None to act."""
-        if not self.recover:
-            return "recovery-off", "It is left alone, since --recover was not given."
-        if stall.status is not Status.TRANSFER_WEDGED:
-            return (
-                "not-a-wedge",
-                "It is left alone, since a restart is the remedy only for a wedged transfer.",
-            )
-        if stall.confidence is Confidence.HIGH:
-            return None
-        if self.low_confidence_after is None:
-            return (
-                DecisionReason.LOW_CONFIDENCE,
-                "It is left alone, since --low-confidence-after was not given.",
-            )
-        if (stall.time - stall.since).total_seconds() < self.low_confidence_after:
-            wait = describe_duration(self.low_confidence_after)
-            return (
-                DecisionReason.LOW_CONFIDENCE_WAIT,
-                f"It is left alone until the verdict has stood for {wait}.",
-            )
-        return None
+# For the tick that finds out why the job died.
+_LAST_TICK_SECONDS = 10.0
+_NOT_STOPPED = "The job could not be proven gone, so it is not restarted. Replace the pod, or check the node."
 
 
 class CannotStartError(Exception):
@@ -77,9 +47,12 @@ class Supervisor:
         self._attempt = 0
         self._said: set[tuple[object, ...]] = set()
         self._advised: set[str] = set()
+        self._stall_was_told = False
+        self._death: Verdict | None = None
         self._journal = Journal(options.decisions)
         self._job = job = SupervisedJob(command, partial(self._note, "output-lost"))
-        self._journal.start(lambda: 2 in job.streams and job.streams[2].in_mid_line)
+        self._journal.start(job.interject)
+        logging.getLogger("poll_pipeline").handlers = [WarningHandler(partial(self._note, "warning"))]
 
     def run(self) -> Exit:
         """Return how this process should end."""
@@ -87,6 +60,9 @@ class Supervisor:
             while (ending := self._run_once()) is None:
                 pass
             self._job.close(self._options.grace)
+            if death := self._death:
+                # Only now, so that it follows the job's last lines.
+                self._note("died", death.summary, death, aloud=explains_death(death))
             return self._job.unless_output_was_lost(ending)
         finally:
             self._journal.flush(_WRITE_WAIT_SECONDS)
@@ -94,19 +70,21 @@ class Supervisor:
     def _run_once(self) -> Exit | None:
         """None: restart it."""
         self._attempt += 1
+        self._stall_was_told = False
         try:
             self._job.start(self._environment)
         except OSError as error:
             raise CannotStartError(self._program, error) from None
         outcome = self._follow()
-        if isinstance(outcome, Verdict):
-            return self._recover(outcome)
+        if not isinstance(outcome, Exit):
+            action, stall = outcome
+            return self._recover(stall) if action is Action.RESTART else self._stop(stall)
         if self._attempt > 1 and outcome.code == 0 and not self._job.asked_to_end:
             self._note(DecisionReason.RECOVERED, "The restarted job finished.")
         return outcome
 
-    def _follow(self) -> Exit | Verdict:
-        """Until the job is over, or has a wedge that is to be acted on."""
+    def _follow(self) -> Exit | tuple[Action, Verdict]:
+        """Until the job is over, or has a stall that is to be acted on."""
         job = self._job
         start_watch = partial(Watch, job.launch, job.tree, job.relays, self._settings, job.wake)
         watch, resumptions = start_watch(), job.resumptions
@@ -121,10 +99,11 @@ class Supervisor:
                     watch, resumptions = start_watch(), job.resumptions
                 ending, in_haste = job.launch.exit, job.asked_to_end and not had_exited
                 if ending and (in_haste or self._survivors_are_done(watch)):
+                    self._judge_ending(watch, ending)
                     return ending
                 try:
-                    if (wedge := self._consider(watch)) and job.resumptions == resumptions:
-                        return wedge
+                    if (plan := self._consider(watch)) and job.resumptions == resumptions:
+                        return plan
                 except Exception as error:
                     self._note_fault(type(error).__name__)
         finally:
@@ -142,44 +121,76 @@ class Supervisor:
             self._note_once("awaiting-survivors", "The main process has exited, and others are left.")
         return False
 
-    def _consider(self, watch: Watch) -> Verdict | None:
+    def _judge_ending(self, watch: Watch, ending: Exit) -> None:
+        """Take a last tick, since most jobs die between two. An end that somebody asked for is no death."""
+        job, asked = self._job, len(self._job.asked_to_end)
+        wanted = (
+            ending.code - 128 in (*job.asked_to_end, signal.SIGPIPE) or signal.SIGTERM in job.asked_to_end
+        )
+        if wanted or ending.code == 0:
+            return
+        try:
+            watch.hurry()
+            deadline = time.monotonic() + _LAST_TICK_SECONDS
+            while not watch.is_over() and len(job.asked_to_end) == asked and time.monotonic() < deadline:
+                job.attend(max(0.0, deadline - time.monotonic()))
+            self._death = watch.last_verdict(ending)
+        except Exception as error:
+            self._note_fault(type(error).__name__)
+
+    def _consider(self, watch: Watch) -> tuple[Action, Verdict] | None:
         if watch.fault:
             self._note_fault(watch.fault)
-        verdict = watch.verdict
-        if verdict and verdict.reason == Reason.PROBE_FAILED:
+        if (verdict := watch.verdict) is None:
+            return None
+        if verdict.reason == Reason.PROBE_FAILED:
             self._note_once("probe-failed", verdict.summary)
-        if verdict:
-            self._note_advisories(verdict)
-        if verdict is None or verdict.status not in STALLS:
+        self._note_advisories(verdict)
+        if self._stall_was_told and verdict.status is Status.RUNNING and self._job.launch.exit is None:
+            self._stall_was_told = False
+            self._note("resumed", f"The job is no longer stalled. {verdict.summary}")
+        if verdict.status not in STALLS:
             return None
-        refusal = self._options.refusal(verdict)
-        if refusal is None and signal.SIGTERM in self._job.asked_to_end:
-            refusal = DecisionReason.CANCELLED, "It is left alone, since it has been asked to end."
-        elif refusal is None and self._job.was_fed_by_a_pipe():
-            refusal = (
-                "piped-input",
-                "It is left alone, since its input is a pipe, which a restart cannot read again.",
-            )
-        elif refusal is None and self._options.dry_run:
-            restart = self._climb.next_restart(verdict, self._environment)
-            sequel = f"restarted {_describe(restart)}" if restart else "given up, since no rung is left"
-            refusal = "would-stop", f"Without --dry-run it would be stopped and {sequel}."
-        if refusal:
-            self._note_once(*refusal, verdict)
+        self._stall_was_told = True
+        choice = self._choose(verdict)
+        if isinstance(choice, Refusal):
+            self._note_once(*choice, verdict)
             return None
-        return verdict if self._save_and_confirm(verdict, watch) else None
+        return (choice, verdict) if self._save_and_confirm(choice, verdict, watch) else None
 
-    def _save_and_confirm(self, wedge: Verdict, watch: Watch) -> bool:
+    def _choose(self, stall: Verdict) -> Action | Refusal:
+        choice = self._options.choose(stall, piped_input=self._job.was_fed_by_a_pipe())
+        if isinstance(choice, Action) and signal.SIGTERM in self._job.asked_to_end:
+            return Refusal(DecisionReason.CANCELLED, "It is left running, since it has been asked to end.")
+        if isinstance(choice, Action) and self._options.dry_run:
+            return Refusal(
+                "would-stop", f"Without --dry-run it would be {self._describe_plan(choice, stall)}."
+            )
+        return choice
+
+    def _describe_plan(self, action: Action, stall: Verdict) -> str:
+        if action is Action.STOP:
+            return f"stopped, with exit code {stall.status.exit_code}"
+        restart = self._climb.next_restart(stall, self._environment)
+        return f"stopped and {f'restarted {_describe(restart)}' if restart else 'given up, since no rung is left'}"
+
+    def _save_and_confirm(self, action: Action, stall: Verdict, watch: Watch) -> bool:
         job, exit_before = self._job, self._job.launch.exit
-        self._note("wedged", wedge.summary, verdict=wedge.to_dict())
-        if directory := self._options.evidence_dir:
-            save = partial(save_evidence, directory, wedge, watch.samples.copy(), self._settings)
-            self._write(save, DecisionReason.EVIDENCE_NOT_SAVED, "The evidence")
+        self._note("wedged" if stall.status is Status.TRANSFER_WEDGED else "stalled", stall.summary, stall)
+        if parent := self._options.evidence_dir:
+            save = partial(save_evidence, parent, stall, watch.samples.copy(), self._settings)
+            if saved := self._write(save, DecisionReason.EVIDENCE_NOT_SAVED, "The evidence"):
+                self._note("evidence-saved", f"The evidence is in {saved}.", directory=str(saved))
         self._journal.flush(_WRITE_WAIT_SECONDS)
         # That may have taken seconds.
         job.attend(0)
-        still_wedged = watch.verdict is not None and watch.verdict.status is Status.TRANSFER_WEDGED
-        if still_wedged and job.launch.exit == exit_before and signal.SIGTERM not in job.asked_to_end:
+        now = watch.verdict
+        if (
+            now
+            and now.status is stall.status
+            and self._choose(now) is action
+            and job.launch.exit == exit_before
+        ):
             return True
         self._note(
             DecisionReason.CANCELLED, "The job moved, ended or was asked to end while the evidence was saved."
@@ -187,12 +198,25 @@ class Supervisor:
         job.wake()
         return False
 
+    def _stop(self, stall: Verdict) -> Exit:
+        # First, since a scheduler may kill us as soon as another rank sees this one go.
+        self._write_termination_message(stall)
+        code = stall.status.exit_code
+        if self._end_processes():
+            self._note("stopped", f"No process of the job is left. The exit code is {code}.")
+        return Exit(code)
+
+    def _end_processes(self) -> bool:
+        self._note("stopping", "Every process of the job gets SIGTERM, and SIGKILL after the grace period.")
+        if self._job.stop(self._options.grace):
+            return True
+        self._note("not-stopped", _NOT_STOPPED, pids=[process.pid for process in self._job.members()])
+        return False
+
     def _recover(self, wedge: Verdict) -> Exit | None:
         job, asked = self._job, len(self._job.asked_to_end)
-        self._note("stopping", "Every process of the job gets SIGTERM, and SIGKILL after the grace period.")
-        if not job.stop(self._options.grace):
-            message = "The job could not be proven gone, so it is not restarted. Replace the pod."
-            return self._give_up(wedge, "not-stopped", message, pids=[p.pid for p in job.members()])
+        if not self._end_processes():
+            return self._give_up(wedge, _NOT_STOPPED)
         job.attend(0)
         if len(job.asked_to_end) > asked:
             self._note(
@@ -202,7 +226,8 @@ class Supervisor:
         restart = self._climb.next_restart(wedge, self._environment)
         if restart is None:
             message = "No rung is left to try. A person must move the files by another route."
-            return self._give_up(wedge, "ladder-exhausted", message)
+            self._note("ladder-exhausted", message)
+            return self._give_up(wedge, message)
         self._climb = self._climb.after(restart)
         self._environment |= restart.env
         job.asked_to_end.clear()
@@ -210,38 +235,42 @@ class Supervisor:
         self._note("replaying", message, ladder=restart.ladder, rung=restart.rung, skipped=restart.skipped)
         return None
 
-    def _give_up(self, wedge: Verdict, reason: str, message: str, **more: Any) -> Exit:
-        self._note(reason, message, **more)
-        final = replace(wedge, restarts=self._attempt - 1, remedy=advice(message))
-        write = partial(write_termination_message, self._options.termination_log, final)
-        self._write(write, "message-not-written", "The termination message")
+    def _give_up(self, wedge: Verdict, why: str) -> Exit:
+        self._write_termination_message(replace(wedge, remedy=advice(why)))
         return Exit(wedge.status.exit_code)
 
-    def _write(self, write: Callable[[], None], reason: str, subject: str) -> None:
+    def _write_termination_message(self, stall: Verdict) -> None:
+        final = replace(stall, restarts=self._attempt - 1)
+        write = partial(write_termination_message, self._options.termination_log, final)
+        self._write(write, "message-not-written", "The termination message")
+
+    def _write(self, write: Callable[[], _T], reason: str, subject: str) -> _T | None:
         try:
-            in_background(write).result(_WRITE_WAIT_SECONDS)
+            return in_background(write).result(_WRITE_WAIT_SECONDS)
         except (OSError, UsageError) as error:
             why = getattr(error, "strerror", None) or str(error) or "its filesystem does not answer"
             self._note(reason, f"{subject} could not be written: {why}.")
+            return None
 
     def _note_advisories(self, verdict: Verdict) -> None:
         """Each is told as it is raised."""
         raised = {one.name: one.summary for one in verdict.advisories if one.name in _TOLD_ADVISORIES}
         for name in raised.keys() - self._advised:
-            self._note(name, raised[name], verdict=verdict.to_dict())
+            # A stall's own lines follow, and say more.
+            self._note(name, raised[name], verdict, aloud=verdict.status not in STALLS)
         self._advised = set(raised)
 
     def _note_fault(self, kind: str) -> None:
         self._note_once("watchdog-fault", f"Watching failed ({kind}). The job goes on untouched.")
 
     def _note_once(self, reason: str, message: str, stall: Verdict | None = None) -> None:
-        key = (self._attempt, reason, stall and stall.since)
+        key = (self._attempt, reason, stall and (stall.since, stall.status, stall.confidence))
         if key not in self._said:
             self._said.add(key)
-            self._note(reason, message, **({"verdict": stall.to_dict()} if stall else {}))
+            self._note(reason, message, stall)
 
-    def _note(self, reason: str, message: str, **more: Any) -> None:
-        self._journal.note(self._attempt, reason, message, **more)
+    def _note(self, reason: str, message: str, verdict: Verdict | None = None, **more: Any) -> None:
+        self._journal.note(self._attempt, reason, message, verdict, **more)
 
 
 def _describe(restart: Restart) -> str:

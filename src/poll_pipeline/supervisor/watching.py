@@ -1,14 +1,17 @@
 """Judges one attempt of the job, on a thread of its own: the local source, and what only a parent knows."""
 
+import math
+import threading
+import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
-from poll_pipeline.engine import spans
+from poll_pipeline.engine import History, judge, spans
 from poll_pipeline.engine.finding import advice
 from poll_pipeline.model.look import NO_LOOK, LookPlan
 from poll_pipeline.model.reasons import Reason
-from poll_pipeline.model.sample import Presence, Readings, Sample, Unreadable
+from poll_pipeline.model.sample import Lifecycle, Presence, Readings, Sample, Unreadable
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.background_probe import attempt
 from poll_pipeline.sources.collect.logs import combine
@@ -18,11 +21,13 @@ from poll_pipeline.sources.targets.local import LocalTargets
 from poll_pipeline.supervisor.output import Relay
 from poll_pipeline.supervisor.tree import Tree
 from poll_pipeline.util.loops import Loop
-from poll_pipeline.verdict import STALLS, Confidence, Exit, Signal, Status, Verdict
+from poll_pipeline.verdict import ENDINGS, STALLS, Confidence, Exit, Signal, Status, Verdict, Workload
 from poll_pipeline.watching.watcher import Watcher
 
 # Four windows, with the default settings.
 _SAMPLES_KEPT = 240
+# For the relays to take a job's last lines, which a slow reader can hold up.
+_CATCH_UP_SECONDS = 2.0
 
 
 @dataclass(slots=True)
@@ -56,6 +61,10 @@ class _Child(Source):
         sample = self._local.sample(detail_due, wait_seconds, plan)
         if sample is None or not isinstance(readings := sample.readings, Readings):
             return sample
+        if readings.presence is Presence.GONE:
+            deadline = time.monotonic() + _CATCH_UP_SECONDS
+            for relay in self._relays:
+                relay.catch_up(deadline)
         if Signal.LOGS not in self.settings.signals_off:
             relayed = [relay.take_logs(self.settings) for relay in self._relays]
             readings = replace(readings, logs=combine([readings.logs, *relayed]))
@@ -89,6 +98,8 @@ class Watch:
         self.samples: deque[Sample] = deque(maxlen=_SAMPLES_KEPT)
         self._launch, self._tree, self._relays, self._settings = launch, tree, relays, settings
         self._wake = wake
+        self._wake_loop = threading.Event()
+        self._ticks, self._last_tick = 0, math.inf
         self._loop = Loop("watch", self._watch, on_failure=self._note_fault)
         try:
             self._loop.start()
@@ -97,6 +108,27 @@ class Watch:
 
     def close(self) -> None:
         self._loop.stop()
+        self._wake_loop.set()
+
+    def hurry(self) -> None:
+        """The job has ended. The tick in flight may have missed that, so two may follow without a pause."""
+        self._last_tick = self._ticks + 2
+        self._wake_loop.set()
+
+    def is_over(self) -> bool:
+        """Whether it has judged the job's end, or has nothing more to try."""
+        verdict = self.verdict
+        judged = verdict.status in ENDINGS if verdict else self.fault is not None
+        return judged or self._ticks >= self._last_tick
+
+    def last_verdict(self, ending: Exit) -> Verdict:
+        """The exit alone is judged if no tick has seen it."""
+        if (verdict := self.verdict) and verdict.status in ENDINGS:
+            return verdict
+        sample = Sample(
+            time=time.time(), workload=Workload(pid=self._launch.pid), lifecycle=Lifecycle(exit=ending)
+        )
+        return judge(History(), sample, self._settings)[1]
 
     def _note_fault(self, error: BaseException) -> None:
         # Only its kind is told, since its text could quote the job.
@@ -105,20 +137,21 @@ class Watch:
 
     def _watch(self) -> None:
         targets = _OnlyChild(self._launch, self._tree, self._relays, self._settings)
+        longest_gap = self._settings.interval + spans.recent(self._settings.stall_after)
         with Watcher(targets, self._settings) as watcher:
-            while watcher.outcome is None:
+            while watcher.outcome is None and not self._loop.stopped.is_set():
                 for judged in watcher.tick():
-                    if (judged.history.elapsed or 0.0) > self._settings.interval + spans.recent(
-                        self._settings.stall_after
-                    ):
+                    if (judged.history.elapsed or 0.0) > longest_gap and not judged.last:
                         # We were frozen with the job, as by `docker pause`. That time must not count as quiet.
                         self.verdict = None
                         return
                     self.samples.append(judged.sample)
                     self.verdict = self._blaming_our_reader(judged.verdict)
+                    self._ticks += 1
                     self._wake()
-                if self._loop.stopped.wait(self._settings.interval):
+                if self._ticks >= self._last_tick:
                     break
+                self._wake_loop.wait(self._settings.interval)
         self._loop.stop()
 
     def _blaming_our_reader(self, verdict: Verdict) -> Verdict:

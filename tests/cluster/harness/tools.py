@@ -48,7 +48,7 @@ def install(extra_packages=()):
         try:
             # First, so that a machine without micromamba is left as it was.
             _install_from_conda()
-            _install_from_debian([*DEBIAN_PACKAGES, *extra_packages])
+            install_from_debian([*DEBIAN_PACKAGES, *extra_packages])
         except ClusterError as error:
             raise UnavailableError(f"the test cluster's programs can't be installed: {error}") from error
 
@@ -60,7 +60,7 @@ def _install_from_conda():
     call("micromamba", "create", "--yes", "--quiet", "--prefix", TOOLS, "-c", "conda-forge", *CONDA_PACKAGES)
 
 
-def _install_from_debian(packages):
+def install_from_debian(packages):
     _require("apt-get")
     listing = call("dpkg-query", "--show", "--showformat=${Package} ${db:Status-Status}\n").splitlines()
     missing = [package for package in packages if f"{package} installed" not in listing]
