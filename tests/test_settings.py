@@ -3,6 +3,7 @@ import os
 import pytest
 
 from poll_pipeline.settings import Settings, load_settings, surprises, with_annotations
+from poll_pipeline.settings.unused import unused_settings
 from poll_pipeline.util.durations import parse_duration
 from poll_pipeline.util.errors import UsageError
 from poll_pipeline.util.formatting import describe_duration
@@ -169,3 +170,17 @@ def test_a_forgiving_load_keeps_the_good_settings_and_leaves_the_environment_alo
     assert (settings.stall_after, settings.gpu_floor, settings.retain, settings.interval) == (900, 9, 600, 2)
     assert os.environ["POLL_PIPELINE_STALL_AFTER"] == "soon"
     assert "going on with defaults" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("command", "given", "unused"),
+    [
+        ("run", {}, []),
+        ("run", {"container": "main", "state_dir": "/tmp", "stall_after": "1h"}, ["container", "state_dir"]),
+        ("watch", {"webhook_url": "http://127.0.0.1/", "webhook_format": "slack", "retain": "10m"}, []),
+        ("watch", {"webhook_secret": "key", "webhook_format": "slack"}, ["webhook_secret", "webhook_format"]),
+        ("check", {"webhook_url": "http://127.0.0.1/", "state_dir": "/tmp"}, ["webhook_url"]),
+    ],
+)
+def test_a_setting_that_a_command_has_no_use_for_is_named(command, given, unused):
+    assert unused_settings(Settings(**given), command) == unused

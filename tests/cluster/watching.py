@@ -81,7 +81,7 @@ def _command_line(namespace, command, arguments, probe_timeout):
     # A starved node answers slowly, and only the tests of hung probes need a timeout to pass.
     timing = f"--stall-after={WINDOW}", f"--interval={INTERVAL}"
     timeout = f"POLL_PIPELINE_PROBE_TIMEOUT={probe_timeout}"
-    state = f"POLL_PIPELINE_STATE_DIR={namespace.shared.parent / 'state'}"
+    state = f"POLL_PIPELINE_STATE_DIR={'' if command == 'watch' else namespace.shared.parent / 'state'}"
     return "env", timeout, state, "poll-pipeline", command, "--json", *timing, *map(str, arguments)
 
 

@@ -1,5 +1,6 @@
 """What a person, a script and a webhook hear from `run`, and what `--stop-on-stall` does."""
 
+import hmac
 import json
 import os
 import shlex
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.receiver import Receiver, dripping
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -22,6 +24,16 @@ needs_stacks = pytest.mark.skipif(
 )
 
 
+@pytest.fixture
+def receiver():
+    with Receiver() as receiver:
+        yield receiver
+
+
+def heard(receiver):
+    return [json.loads(post.body) for post in receiver.posts if post.answered == 200]
+
+
 def our_lines(output):
     """Each must start a line, and a carriage return is no new line in a file."""
     lines = [line for line in output.decode().split("\n") if "poll-pipeline:" in line]
@@ -30,10 +42,14 @@ def our_lines(output):
 
 
 @needs_stacks
-def test_a_deadlock_is_told_in_words_saved_and_stopped_with_its_whole_tree(start, tmp_path):
+def test_a_deadlock_is_told_in_words_saved_and_stopped_with_its_whole_tree(start, receiver, tmp_path):
     flags = (WINDOW, "--stop-on-stall", "--recover", "--grace=0.3", "--termination-log=end")
+    env = {"POLL_PIPELINE_WEBHOOK_URL": receiver.url, "POLL_PIPELINE_WEBHOOK_FORMAT": "slack"}
+    env |= {"USER": "ada", "SLURM_JOB_ID": "77", "SLURM_JOB_NAME": "<!channel>"}
     with open(tmp_path / "log", "wb") as log:
-        process = start(*flags, *JOB, "deadlock_beside_a_daemon", cwd=tmp_path, stdout=log, stderr=log)
+        process = start(
+            *flags, *JOB, "deadlock_beside_a_daemon", cwd=tmp_path, env=env, stdout=log, stderr=log
+        )
     assert process.wait(120) == 4
     assert not [pid for pid in (tmp_path / "pids").read_text().split() if os.path.exists(f"/proc/{pid}")]
 
@@ -51,6 +67,62 @@ def test_a_deadlock_is_told_in_words_saved_and_stopped_with_its_whole_tree(start
     assert (evidence / "recording.jsonl").stat().st_size
     for file in (evidence / "verdict.json", tmp_path / "end"):
         assert json.loads(file.read_text())["reason"] == "deadlock"
+
+    (text,) = (message["text"] for message in heard(receiver))
+    assert "(user ada, slurm-job 77, slurm-job-name &lt;!channel&gt;) has stalled" in text
+    assert f"Node: {os.uname().nodename}." in text
+    assert text.endswith("It is being stopped, with exit code 4.")
+
+
+def test_a_death_between_two_ticks_gets_its_first_cause_and_a_message_that_is_retried(
+    start, receiver, tmp_path
+):
+    receiver.status = 503
+    config = tmp_path / "settings.yaml"
+    config.write_text(f"{{webhook_url: '{receiver.url}', webhook_secret: key, retain: 1h}}")
+    process = start("--config", config, *JOB, "crash", stderr=subprocess.STDOUT)
+    wait_for(lambda: receiver.posts, "a first attempt")
+    receiver.status = 200
+    output = process.communicate(timeout=120)[0]
+    assert process.returncode == 1
+
+    lines = our_lines(output)
+    assert lines[0] == "warning: run has no use for retain"
+    assert "warning: delivery failed: the webhook answered with status 503" in lines
+    cause = "It raised ValueError in crash (progress_bar.py:44) at step 5."
+    assert output.index(b"ValueError: the token") < output.index(f"has died (exit-code). {cause}".encode())
+    (verdict,), post = heard(receiver), receiver.posts[-1]
+    assert (verdict["status"], verdict["failure"]["summary"]) == ("dead", cause)
+    assert b"s3cret" not in post.body
+    signed = f"{post.headers['X-Poll-Pipeline-Timestamp']}.".encode() + post.body
+    assert (
+        post.headers["X-Poll-Pipeline-Signature"]
+        == f"sha256={hmac.new(b'key', signed, 'sha256').hexdigest()}"
+    )
+
+
+@pytest.mark.extended
+def test_a_job_that_dies_before_the_first_tick_gets_its_first_cause(start):
+    errors = start(sys.executable, "-Sc", "import missing").communicate(timeout=120)[1]
+    assert "It raised ModuleNotFoundError" in our_lines(errors)[0]
+
+
+@pytest.mark.extended
+def test_a_receiver_that_never_answers_holds_up_the_exit_only_for_a_while(start):
+    with dripping(b"HTTP/1.1 200 OK\r\n") as url:
+        process = start("sh", "-c", "exit 7", env={"POLL_PIPELINE_WEBHOOK_URL": url})
+        errors = process.communicate(timeout=60)[1]
+    assert process.returncode == 7
+    assert "warning: stopping with messages undelivered" in our_lines(errors)
+
+
+@pytest.mark.extended
+def test_a_job_that_no_route_matches_gets_a_warning(start, receiver):
+    routes = json.dumps([{"name": "ml", "url": receiver.url, "namespaces": ["ml"]}])
+    errors = start("true", env={"POLL_PIPELINE_WEBHOOK_ROUTES": routes}).communicate(timeout=60)[1]
+    (line,) = our_lines(errors)
+    assert line.startswith("warning: no route matches pid")
+    assert receiver.posts == []
 
 
 @needs_stacks
@@ -81,16 +153,20 @@ def test_on_a_terminal_the_lines_stand_clear_of_nested_bars_and_the_jobs_names_s
 
 
 @pytest.mark.extended
-def test_a_wait_of_low_confidence_is_never_stopped_and_its_end_is_told(start, tmp_path):
+def test_a_wait_of_low_confidence_is_never_stopped_and_its_end_is_told(start, receiver, tmp_path):
+    env = {"POLL_PIPELINE_WEBHOOK_URL": receiver.url}
     with open(tmp_path / "log", "wb") as log:
         then = f"{shlex.join(map(str, JOB))} pause; for n in a b c d; do echo $n; sleep 0.5; done"
-        process = start(WINDOW, "--stop-on-stall", "sh", "-c", then, cwd=tmp_path, stdout=log, stderr=log)
+        process = start(
+            WINDOW, "--stop-on-stall", "sh", "-c", then, cwd=tmp_path, env=env, stdout=log, stderr=log
+        )
     wait_for(lambda: b"it may only be waiting" in (tmp_path / "log").read_bytes(), "the verdict")
     (tmp_path / "go").touch()
     assert process.wait(120) == 0
     lines = our_lines((tmp_path / "log").read_bytes())
     assert any("low confidence" in line for line in lines)
     assert lines[-1].startswith("The job is no longer stalled.")
+    assert [verdict["status"] for verdict in heard(receiver)] == ["stalled", "running", "done"]
     assert not (tmp_path / "poll-pipeline-evidence").exists()
 
 

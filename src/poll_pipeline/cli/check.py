@@ -22,7 +22,9 @@ def check(
     from poll_pipeline.verdict import worst
     from poll_pipeline.watching.checking import check_targets
 
-    judgements = check_targets(where.target(), how.settings(state_dir=state_dir, **rules.flags()))
+    judgements = check_targets(
+        where.target(), how.settings(command="check", state_dir=state_dir, **rules.flags())
+    )
     if judgements:
         with display(as_json=as_json) as show:
             for judged in judgements:

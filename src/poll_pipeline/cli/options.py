@@ -125,12 +125,16 @@ class SettingOptions:
     ] = None
     config: Config = None
 
-    def settings(self, **more: Any) -> "Settings":
+    def settings(self, command: str | None = None, **more: Any) -> "Settings":
+        """With `command`, each setting that it has no use for gets a warning."""
         from poll_pipeline.settings import load_settings, surprises
+        from poll_pipeline.settings.unused import unused_settings
 
         settings = load_settings(**_given(self), **more)
         for surprise in surprises(settings):
             _log.warning(surprise)
+        if command and (unused := unused_settings(settings, command)):
+            _log.warning("%s has no use for %s", command, ", ".join(unused))
         return settings
 
 

@@ -86,7 +86,7 @@ def run(
         stall_after=stall_after,
         interval=interval,
         config=config,
-    ).settings(**rules.flags())
+    ).settings(command="run", **rules.flags())
     if settings.pid_file or settings.match:
         raise UsageError("the command is the main process, so the settings pid_file and match cannot name it")
     options = RunOptions(

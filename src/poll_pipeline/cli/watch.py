@@ -25,18 +25,21 @@ def watch(
     ] = None,
 ) -> None:
     """Follow pods or processes live, until they end."""
+    from poll_pipeline.publishing.announcer import Announcer
     from poll_pipeline.sources.targets.choose import open_targets
     from poll_pipeline.terminal.display import display
     from poll_pipeline.verdict import STALLS, Status
     from poll_pipeline.watching.recording import Recorder
     from poll_pipeline.watching.watcher import Watcher
 
-    settings = how.settings(**rules.flags())
+    settings = how.settings(command="watch", **rules.flags())
     if keep_watching and where.pid:
         _log.warning("--keep-watching cannot follow a --pid to a relaunch; use --pid-file or --match")
     targets = open_targets(where.target(), settings, endless=keep_watching)
     first_stall: Status | None = None
     with ExitStack() as stack:
+        announcer = Announcer(settings)
+        stack.callback(announcer.close)
         # A replay with other thresholds may need the detail of a tick that was busy by these.
         watcher = stack.enter_context(
             Watcher(targets, settings, always_detail=record is not None, judge_gangs=True)
@@ -46,6 +49,7 @@ def watch(
         for judged in watcher.run():
             if recorder and not judged.repeated:
                 recorder.record(judged.number, judged.sample, judged.settings, judged.gang_tick)
+            announcer.tell(judged.verdict)
             show(judged.number, judged.verdict, judged.settings, ended=judged.last)
             if exit_on_stall and judged.verdict.status in STALLS:
                 if judged.gang_tick is None:

@@ -66,6 +66,9 @@ class Sinks:
 
         self.outboxes[name].put(subject, send, settled)
 
+    def has_sink_for(self, verdict: Verdict) -> bool:
+        return self._route(verdict) in self._sinks
+
     def _route(self, verdict: Verdict) -> str:
         namespace, labels = verdict.workload.namespace, verdict.labels
         return next(

@@ -52,6 +52,9 @@ def slack_message(verdict: Verdict, advisory: str | None = None) -> str:
 
 def _subject(verdict: Verdict) -> str:
     workload, gang = verdict.workload, verdict.gang
+    if workload.pod is None and verdict.labels:
+        # A PID alone does not tell a channel whose job it is.
+        return f"{workload.name} ({', '.join(f'{name} {value}' for name, value in verdict.labels.items())})"
     return f"The gang {workload.namespace}/{gang.name}" if gang else workload.name
 
 

@@ -25,21 +25,23 @@ def report(message: str, verdict: Verdict | None) -> str:
 
 def explains_death(verdict: Verdict) -> bool:
     """Whether it says more than the exit code, which the caller gets anyway."""
-    ending, failure = verdict.last_exit, verdict.failure
-    return bool(failure and failure.kind is not FailureKind.UNKNOWN) or bool(ending and ending.code > 128)
+    failure = verdict.failure
+    return failure is not None and (
+        failure.kind is not FailureKind.UNKNOWN or failure.error is not None or failure.rank is not None
+    )
 
 
 def _describe(verdict: Verdict) -> list[str]:
     if verdict.status not in _HEADLINES:
         return []
     sure = "" if verdict.status is Status.DEAD else f", {verdict.confidence} confidence"
-    step = "" if verdict.step is None else f" at step {verdict.step:,}"
+    step = "" if verdict.step is None or verdict.status is Status.DEAD else f" at step {verdict.step:,}"
     lines = [
         f"{verdict.time:%Y-%m-%dT%H:%M:%SZ} The job {_HEADLINES[verdict.status]}{step} "
         f"({verdict.reason}{sure}). {verdict.summary}"
     ]
     if verdict.failure and verdict.failure.summary not in verdict.summary:
-        lines.append(f"First cause: {verdict.failure.summary}")
+        lines.append(f"Earlier: {verdict.failure.summary}")
     stacks = _stack_lines(verdict.evidence.stacks)
     # The summary often ends with the first stack's own sentence.
     lines += stacks[1:] if stacks and lines[-1].endswith(stacks[0]) else stacks

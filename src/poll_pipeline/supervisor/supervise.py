@@ -1,6 +1,7 @@
 """The decisions of `run`: when the job is over, when to restart it, and when to give up."""
 
 import logging
+import os
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 
 from poll_pipeline.engine.finding import advice
 from poll_pipeline.model.reasons import Reason
+from poll_pipeline.publishing.announcer import DELIVERY_WAIT_SECONDS, Announcer
 from poll_pipeline.recovery.decisions import DecisionReason
 from poll_pipeline.recovery.ladder import Climb, Restart
 from poll_pipeline.settings import Settings
@@ -28,6 +30,8 @@ _TOLD_ADVISORIES = ("step-overdue", "slowdown", "loss-nan")
 _WRITE_WAIT_SECONDS = 5.0
 # For the tick that finds out why the job died.
 _LAST_TICK_SECONDS = 10.0
+# What tells a message's reader whose job it is, and the variable that holds it.
+_LABELS = {"user": "USER", "slurm-job": "SLURM_JOB_ID", "slurm-job-name": "SLURM_JOB_NAME"}
 _NOT_STOPPED = "The job could not be proven gone, so it is not restarted. Replace the pod, or check the node."
 
 
@@ -53,6 +57,8 @@ class Supervisor:
         self._job = job = SupervisedJob(command, partial(self._note, "output-lost"))
         self._journal.start(job.interject)
         logging.getLogger("poll_pipeline").handlers = [WarningHandler(partial(self._note, "warning"))]
+        # It starts threads, which must inherit the signals that the job's parent has blocked.
+        self._announcer = Announcer(settings)
 
     def run(self) -> Exit:
         """Return how this process should end."""
@@ -65,7 +71,21 @@ class Supervisor:
                 self._note("died", death.summary, death, aloud=explains_death(death))
             return self._job.unless_output_was_lost(ending)
         finally:
+            self._deliver()
             self._journal.flush(_WRITE_WAIT_SECONDS)
+
+    def _deliver(self) -> None:
+        delivered = in_background(self._announcer.close)
+        delivered.add_done_callback(lambda _: self._job.wake())
+        self._wait_until(delivered.done, DELIVERY_WAIT_SECONDS + 1)
+
+    def _wait_until(self, condition: Callable[[], bool], seconds: float) -> None:
+        """A signal that asks us to end cuts the wait short."""
+        job, asked, deadline = self._job, len(self._job.asked_to_end), time.monotonic() + seconds
+        while (
+            not condition() and len(job.asked_to_end) == asked and (left := deadline - time.monotonic()) > 0
+        ):
+            job.attend(left)
 
     def _run_once(self) -> Exit | None:
         """None: restart it."""
@@ -123,18 +143,19 @@ class Supervisor:
 
     def _judge_ending(self, watch: Watch, ending: Exit) -> None:
         """Take a last tick, since most jobs die between two. An end that somebody asked for is no death."""
-        job, asked = self._job, len(self._job.asked_to_end)
-        wanted = (
-            ending.code - 128 in (*job.asked_to_end, signal.SIGPIPE) or signal.SIGTERM in job.asked_to_end
-        )
-        if wanted or ending.code == 0:
+        asked = self._job.asked_to_end
+        if ending.code - 128 in (*asked, signal.SIGPIPE) or signal.SIGTERM in asked:
+            # But whoever has heard of its stall must hear that it is over.
+            if self._stall_was_told:
+                self._announce(watch.last_verdict(ending))
             return
         try:
-            watch.hurry()
-            deadline = time.monotonic() + _LAST_TICK_SECONDS
-            while not watch.is_over() and len(job.asked_to_end) == asked and time.monotonic() < deadline:
-                job.attend(max(0.0, deadline - time.monotonic()))
-            self._death = watch.last_verdict(ending)
+            if ending.code:
+                watch.hurry()
+                self._wait_until(watch.is_over, _LAST_TICK_SECONDS)
+            verdict = watch.last_verdict(ending)
+            self._death = verdict if ending.code else None
+            self._announce(verdict)
         except Exception as error:
             self._note_fault(type(error).__name__)
 
@@ -150,13 +171,27 @@ class Supervisor:
             self._stall_was_told = False
             self._note("resumed", f"The job is no longer stalled. {verdict.summary}")
         if verdict.status not in STALLS:
+            if verdict.status not in ENDINGS:
+                self._announce(verdict)
             return None
         self._stall_was_told = True
         choice = self._choose(verdict)
         if isinstance(choice, Refusal):
             self._note_once(*choice, verdict)
+            self._announce(verdict)
             return None
-        return (choice, verdict) if self._save_and_confirm(choice, verdict, watch) else None
+        if not self._save_and_confirm(choice, verdict, watch):
+            return None
+        remedy = verdict.remedy or advice("")
+        sequel = f"It is being {self._describe_plan(choice, verdict)}."
+        if choice is Action.STOP:
+            sequel = f"{remedy.text} {sequel}".lstrip()
+        self._announce(replace(verdict, remedy=replace(remedy, text=sequel)))
+        return choice, verdict
+
+    def _announce(self, verdict: Verdict) -> None:
+        labels = {label: value for label, name in _LABELS.items() if (value := os.environ.get(name))}
+        self._announcer.tell(replace(verdict, labels=labels), "job")
 
     def _choose(self, stall: Verdict) -> Action | Refusal:
         choice = self._options.choose(stall, piped_input=self._job.was_fed_by_a_pipe())
