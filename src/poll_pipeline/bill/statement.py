@@ -52,9 +52,12 @@ class Statement:
         return f"{figure:,.{self.decimals}f}"
 
     def totals(self) -> dict[str, object]:
-        """The JSON form, without the incidents."""
-        figures = {name: getattr(self, name) for name in ("lost", "held", "share", "unmetered", "waited")}
-        return figures | {"by": {table.by: [row._asdict() for row in table.rows] for table in self.tables}}
+        """The JSON form, without the incidents. `held` is null where no held time is known."""
+        figures = {name: getattr(self, name) for name in ("lost", "share", "unmetered", "waited")}
+        return figures | {
+            "held": None if self.share is None else self.held,
+            "by": {table.by: [row._asdict() for row in table.rows] for table in self.tables},
+        }
 
     @property
     def notes(self) -> list[str]:

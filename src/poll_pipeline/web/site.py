@@ -25,7 +25,7 @@ from poll_pipeline.web.timeline import timeline_of
 # However many people watch, the fleet is gathered no more often.
 _KEPT_SECONDS = 2.0
 _PERIODS = {"24h": timedelta(days=1), "7d": timedelta(days=7), "30d": timedelta(days=30), "all": None}
-_MAX_CHOICES = 200
+_MAX_CHOICES, _MAX_BILLS = 200, 16
 
 
 class Site:
@@ -35,6 +35,7 @@ class Site:
         self._source = source
         self._gatekeeper = gatekeeper
         self._recent: RecentResults[list[JobView]] = RecentResults(kept_seconds, 1)
+        self._bills: RecentResults[Statement] = RecentResults(kept_seconds, _MAX_BILLS)
 
     def __call__(self, request: Request) -> Answer:
         try:
@@ -76,7 +77,7 @@ class Site:
         jobs, search = [job for job in jobs if job.namespace in visible], Search(query["q"])
         found = [job for job in jobs if query["status"] in ("", job.verdict.status) and search.finds_job(job)]
         page, listing = query.page_of(found), listing.only(visible)
-        bill = _bill("7d", _matching(listing, query))
+        bill = self._bill("7d", listing, query)
         return render(
             "front.html",
             query=query,
@@ -146,7 +147,7 @@ class Site:
         present = listing.namespaces
         visible = visitor.among({query["namespace"]} if query["namespace"] else present)
         listing = listing.only(visible)
-        bill = _bill(query["since"], _matching(listing, query))
+        bill = self._bill(query["since"], listing, query)
         incidents = bill.incidents
         return render(
             "incidents.html",
@@ -180,6 +181,17 @@ class Site:
             chart=chart_of(incident.series, incident.stopped_at),
         )
 
+    def _bill(self, period: str, listing: IncidentListing, query: Query) -> Statement:
+        """`listing` has only what the caller may see."""
+        since = (datetime.now(UTC) - span).timestamp() if (span := _PERIODS[period]) else -math.inf
+
+        def total() -> Statement:
+            found = _matching(listing, query)
+            return statement_of(found.incidents, found.bills, since, decimals=1, max_rows=5)
+
+        filters = query.get("job"), query.get("cause"), query["q"]
+        return self._bills.get((period, frozenset(listing.namespaces), *filters), total)
+
     def _visitor(self, request: Request, namespace: str) -> Visitor:
         """A stranger is refused before any work is done for them."""
         visitor = Visitor(self._gatekeeper, request)
@@ -204,11 +216,6 @@ def _problem(
 def _namespaces_meant(visitor: Visitor, namespace: str, present: set[str]) -> list[str]:
     mistyped = namespace and namespace not in present and visitor.may_see(None)
     return similar(namespace, present) if mistyped else []
-
-
-def _bill(period: str, listing: IncidentListing) -> Statement:
-    since = (datetime.now(UTC) - span).timestamp() if (span := _PERIODS[period]) else -math.inf
-    return statement_of(listing.incidents, listing.bills, since, decimals=1, max_rows=5)
 
 
 def _causes(incident: Incident) -> list[str]:
