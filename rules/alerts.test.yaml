@@ -688,3 +688,37 @@ tests:
             exp_annotations:
               summary: The agent at full can't write to its state directory.
               runbook: docs/alerts.md#pollpipelinestateunwritable
+
+  - name: alerts that group series keep the chosen labels, and name the stuck function if it is exported
+    interval: 1m
+    input_series:
+      - series: poll_pipeline_gang_verdict_timestamp_seconds{namespace="ml", gang="ring", status="stalled", reason="deadlock", confidence="high", culprit="ring-1"}
+        values: 0+60x40
+      - series: poll_pipeline_gang_labels{namespace="ml", gang="ring", label_team="vision", pod="controller", instance="c"}
+        values: 1 1 stale 1x37
+      - series: poll_pipeline_stuck_info{namespace="ml", pod="ring-1", place="save (train.py:88)"}
+        values: 1x40
+      - series: poll_pipeline_advisory{namespace="ml", pod="a", advisory="slowdown", label_team="speech"}
+        values: 1x40
+      - series: poll_pipeline_workload_labels{namespace="ml", pod="a", container="main", label_team="speech", instance="n"}
+        values: 1x40
+      - series: poll_pipeline_pod_unscheduled{namespace="ml", pod="b"}
+        values: 1x40
+      - series: poll_pipeline_workload_labels{namespace="ml", pod="b", label_team="robots", instance="c"}
+        values: 1x40
+    alert_rule_test:
+      - alertname: PollPipelineGangFailed
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: ml, gang: ring, label_team: vision}
+            exp_annotations:
+              summary: The gang ml/ring has failed. It is stalled (deadlock), and the culprit is ring-1.
+              description: "Cause: its threads wait for each other. Stuck in save (train.py:88). Next: poll-pipeline explain -n ml ring-1"
+              runbook: docs/alerts.md#pollpipelinegangfailed
+    promql_expr_test:
+      - expr: count by (alertname, label_team) (ALERTS{alertstate="firing", namespace="ml"})
+        eval_time: 35m
+        exp_samples:
+          - {labels: '{alertname="PollPipelineGangFailed", label_team="vision"}', value: 1}
+          - {labels: '{alertname="PollPipelineSlowdown", label_team="speech"}', value: 1}
+          - {labels: '{alertname="PollPipelineNeverStarted", label_team="robots"}', value: 1}

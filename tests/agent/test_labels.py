@@ -4,14 +4,17 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from prometheus_client import generate_latest
+from prometheus_client import CollectorRegistry, generate_latest
 
 from poll_pipeline.agent.loop import Agent
+from poll_pipeline.agent.metrics import VerdictCollector
 from poll_pipeline.agent.notifier import OutputSet
+from poll_pipeline.agent.verdict_table import Row, VerdictTable
 from poll_pipeline.controller.incidents import task
 from poll_pipeline.model.redaction import redact
 from poll_pipeline.settings import Settings, validated
 from poll_pipeline.util.errors import UsageError
+from tests.agent.made_up import stuck
 from tests.agent.test_loop import Scripted
 from tests.agent.test_restarts import Told, trainer
 from tests.controller.incident_rig import START, Api, Leader, gang, stalled
@@ -50,3 +53,13 @@ def test_an_incident_has_its_pods_labels_and_not_those_that_an_annotation_claims
 def test_a_bad_label_name_is_refused(names):
     with pytest.raises(UsageError, match="pod_labels"):
         validated({"pod_labels": names})
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_the_metrics_name_a_stuck_function_only_where_the_administrator_allows_it(allowed):
+    table, registry = VerdictTable(600), CollectorRegistry()
+    table.put(Row(stuck(), "Job/train"))
+    registry.register(VerdictCollector(table, shows_stacks=allowed))
+    metrics = generate_latest(registry).decode()
+    assert ("save_checkpoint" in metrics) is allowed
+    assert len(series(metrics, "stuck_info", place="save_checkpoint (train.py:88)")) == allowed

@@ -256,24 +256,6 @@ def test_an_agent_can_print_only_changes(watch, capfd, setting, lines):
     assert (len(printed), printed[-1]["status"]) == (lines, "transfer-wedged")
 
 
-INDEXED = {"batch.kubernetes.io/job-name": "sweep", "batch.kubernetes.io/job-completion-index": "0"}
-
-
-@pytest.mark.parametrize(
-    ("labels", "sidecar", "messages"),
-    [({"poll-pipeline/gang": "g"}, False, 0), ({"poll-pipeline/gang": "g"}, True, 1), (INDEXED, False, 1)],
-)
-def test_only_a_gang_that_the_controller_sees_is_left_to_it(
-    watch, receiver, mocker, labels, sidecar, messages
-):
-    story, api = wedged_story(log_age=1), None if sidecar else (mocker.Mock(), LeaseName("a", "b"))
-    story.run(WINDOW + 30)
-    pod = trainer(labels=labels)
-    agent = watch(story.samples, pod=pod, api=api, webhook_url=receiver.url, webhook_gangs=True)
-    close_all(agent.outboxes.values(), 60)
-    assert len(receiver.posts) == messages
-
-
 @pytest.mark.parametrize(("requested", "seen", "series"), [(8, (), [8]), (0, (0, 0), [2]), (0, (), [])])
 def test_the_gpus_held_are_those_requested_or_else_those_seen(watch, requested, seen, series):
     story = Story()

@@ -47,7 +47,7 @@ class Monitoring:
             port = monitor["spec"]["podMetricsEndpoints"][0]["port"]
             _write(self._targets_file(index), [target for pod in pods for target in _targets(pod, port)])
 
-    def start(self, releases, *, openshift):
+    def start(self, releases, *, openshift, alertmanager):
         directory = self._directory
         rendered = [release.render(**OPERATOR_VALUES) for release in releases]
         self._monitors = [one(objects, "PodMonitor") for objects in rendered]
@@ -61,7 +61,7 @@ class Monitoring:
                 for index, monitor in enumerate(self._monitors)
             ],
         }
-        alertmanager = {"route": {"receiver": "nobody"}, "receivers": [{"name": "nobody"}]}
+        alertmanager = alertmanager or {"route": {"receiver": "nobody"}, "receivers": [{"name": "nobody"}]}
         flags = [f"--storage.path={directory / 'alerts'}", "--cluster.listen-address="]
         self._run("prometheus-alertmanager", self.alertmanager, alertmanager, *flags)
         self._run("prometheus", self.prometheus, prometheus, f"--storage.tsdb.path={directory / 'data'}")
@@ -79,12 +79,12 @@ class Monitoring:
 
 
 @contextmanager
-def monitored(cluster, directory, *releases, openshift=False):
-    """Scrape the releases' running pods, and evaluate the first one's rules."""
+def monitored(cluster, directory, *releases, openshift=False, alertmanager=None):
+    """Scrape the releases' running pods, and evaluate the first one's rules. `alertmanager` is its configuration."""
     tools.install(["prometheus", "prometheus-alertmanager"])
     with Sessions() as sessions:
         monitoring = Monitoring(cluster, sessions, directory)
-        monitoring.start(releases, openshift=openshift)
+        monitoring.start(releases, openshift=openshift, alertmanager=alertmanager)
         yield monitoring
 
 

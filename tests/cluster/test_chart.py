@@ -158,6 +158,7 @@ def test_settings_of_every_shape_reach_the_agent_as_they_were_written(namespace,
 
 def test_the_webhooks_credentials_stand_only_in_a_secret(namespace):
     settings = {"webhook_url": "http://127.0.0.1/t0ken", "webhook_secret": "t0ken"}
+    settings["webhook_routes"] = [{"name": "ml", "namespaces": ["ml"], "url": "http://127.0.0.1/t0ken"}]
     objects = render(namespace, {"settings": settings})
     assert one(objects, "Secret")["data"].keys() == settings.keys()
     assert "t0ken" not in json.dumps(objects)

@@ -19,6 +19,7 @@ from poll_pipeline.recovery.decisions import Decision, DecisionReason
 from poll_pipeline.settings import Settings
 from poll_pipeline.verdict import Evidence, Gang, GangRole, Status
 from tests.agent.made_up import stack, verdict
+from tests.controller.rig import MadeUpApi
 from tests.pods import made_up
 from tests.support.waiting import wait_for
 
@@ -88,9 +89,14 @@ class Api:
     def __init__(self):
         # The incidents, and how often one was written.
         self.objects, self.writes, self.refusal = {}, 0, None
-        self.bills = {}
+        self.bills, self.leases = {}, MadeUpApi()
+
+    def patch(self, path, body):
+        return self.leases.patch(path, body)
 
     def get(self, path, query=None):
+        if "/leases" in path:
+            return self.leases.get(path, query)
         self._answer()
         label, _, value = (query.get("labelSelector") or "").partition("=")
         kept = list(self._kept(path).values())
@@ -98,6 +104,8 @@ class Api:
         return {"items": copy.deepcopy(items), "metadata": {}}
 
     def request(self, method, path, *, body=None, content_type=None):
+        if "/leases" in path:
+            return self.leases.request(method, path, body=body)
         self._answer()
         kept = self._kept(path)
         if method == "POST":
@@ -110,6 +118,7 @@ class Api:
         else:
             kept[name] |= {step["path"][1:]: step["value"] for step in body}
         self.writes += kept is self.objects
+        return body
 
     def _kept(self, path):
         return self.bills if "/gpubills" in path else self.objects
@@ -121,7 +130,7 @@ class Api:
 
 class Leader:
     def __init__(self, api, clock, retention=KEPT, **settings):
-        self._api, self._clock = api, clock
+        self._api, self._clock, self.leading = api, clock, True
         self.context = TaskContext(
             api,
             "home",
@@ -135,12 +144,18 @@ class Leader:
     def series(self, pod):
         return Series(pod.uid, (1.0,))
 
-    def round(self, seconds, *members, term=1, deleted_dead=()):
-        """The stored incidents afterwards, newest first."""
+    def round(self, seconds, *members, term=1, deleted_dead=(), hung=()):
+        """The stored incidents afterwards, newest first. It does not wait for the outboxes named in `hung`."""
         self._clock.now = START + seconds
-        self._task(FleetView(members, True, lambda _: None, term=term, deleted_dead=deleted_dead))
+        self._task(
+            FleetView(
+                members, True, lambda _: None, lambda: self.leading, term=term, deleted_dead=deleted_dead
+            )
+        )
         wait_for(
-            lambda: not any(outbox.pending for outbox in self.context.outboxes), "the deliveries", pause=0.002
+            lambda: not any(outbox.pending for outbox in self.context.outboxes if outbox.name not in hung),
+            "the deliveries",
+            pause=0.002,
         )
         return None if self._api.refusal else list_incidents(self._api, None)
 

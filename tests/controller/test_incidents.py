@@ -264,9 +264,9 @@ def test_a_doubt_that_is_lifted_is_news_and_no_store_is_needed(start, receiver):
     assert [json.loads(post.body)["confidence"] for post in receiver.posts] == ["low", "high"]
 
 
-def test_a_gang_that_dies_is_told_once_and_only_on_request(start, receiver):
+def test_a_gang_that_dies_is_told_once_unless_that_is_turned_off(start, receiver):
     dead = gang("dead", "a", failed("a"), failed("b"))
-    start(None, webhook_url=receiver.url).round(105, *dead)
+    start(None, webhook_url=receiver.url, webhook_gangs=False).round(105, *dead)
     leader = start(webhook_url=receiver.url, webhook_gangs=True)
     for seconds in (105, 120):
         leader.round(seconds, *dead)

@@ -24,9 +24,9 @@ class Receiver(socketserver.ThreadingTCPServer):
 
     daemon_threads = True
 
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_address[1]}/hook"
+    def __init__(self, host="127.0.0.1"):
+        super().__init__((host, 0), _Handler)
+        self.url = f"http://{host}:{self.server_address[1]}/hook"
         self.status = 200
         self.posts = []
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()

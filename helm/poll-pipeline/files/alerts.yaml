@@ -74,6 +74,20 @@ groups:
             * on (namespace, pod) group_left (gang) topk by (namespace, pod) (1, pod:poll_pipeline_gang_member:recent))
           or group by (namespace, pod, advisory) (
             pod:poll_pipeline_step_advisory:due unless on (namespace, pod) pod:poll_pipeline_left_to_gang:group)
+      # One series for each pod and each gang, with the labels of the setting pod_labels if it has any.
+      # The agents' series have those already. An alert that groups them away gets them back from here.
+      - record: workload:poll_pipeline_labels:info
+        expr: |
+          group without (instance, job, container) (poll_pipeline_workload_labels)
+          or on (namespace, pod) topk by (namespace, pod) (1,
+            group without (instance, job, container) (last_over_time(poll_pipeline_workload_labels[2m])))
+          or on (namespace, pod, gang) group without (instance, job, pod, container) (poll_pipeline_gang_labels)
+          or on (namespace, pod, gang) topk by (namespace, gang) (1,
+            group without (instance, job, pod, container) (last_over_time(poll_pipeline_gang_labels[2m])))
+          or on (namespace, pod, gang) group by (namespace, gang) (
+            gang:poll_pipeline_gang_verdict:latest or pod:poll_pipeline_gang_member:recent)
+          or on (namespace, pod, gang) group by (namespace, pod) (
+            pod:poll_pipeline_step_advisory:recent or poll_pipeline_advisory or poll_pipeline_pod_unscheduled)
       # Each reason of a stall or a death in words, for the alerts' text.
       - {record: "reason:poll_pipeline_cause:info", expr: vector(1), labels: {reason: upload-stuck, cause: the peer has stopped taking data}}
       - {record: "reason:poll_pipeline_cause:info", expr: vector(1), labels: {reason: close-wait-unread, cause: the peer closed the connection and nothing has read that}}
@@ -106,7 +120,9 @@ groups:
 
       # The culprit is no label, because a change of mind would then make a second alert.
       - alert: PollPipelineGangFailed
-        expr: group by (namespace, gang) (gang:poll_pipeline_gang_verdict:latest{status=~"stalled|transfer_wedged", confidence="high"})
+        expr: |
+          workload:poll_pipeline_labels:info
+          and on (namespace, gang) gang:poll_pipeline_gang_verdict:latest{status=~"stalled|transfer_wedged", confidence="high"}
         labels:
           severity: critical
         annotations: &gang
@@ -130,13 +146,14 @@ groups:
             {{- end }}
             {{- range printf "gang:poll_pipeline_stalled:seconds{%s}" $gang | query }}No progress for {{ humanizeDuration .Value }}. {{ end }}
             {{- range printf "topk(1, pod:poll_pipeline_verdict:held{namespace=%q, pod=%q, node!=''})" $labels.namespace $pod | query }}Culprit: {{ $pod }} on {{ .Labels.node }}. {{ end }}
+            {{- range printf "topk(1, poll_pipeline_stuck_info{namespace=%q, pod=%q})" $labels.namespace $pod | query }}Stuck in {{ .Labels.place }}. {{ end }}
             {{- range printf "gang:poll_pipeline_gpus:sum{%s}" $gang | query }}GPUs held: {{ .Value }}. {{ end -}}
             Next: {{ with $pod }}{{ $tool }} -n {{ $labels.namespace }} {{ . }}{{ else }}poll-pipeline status -n {{ $labels.namespace }}{{ end }}
           runbook: docs/alerts.md#pollpipelinegangfailed
       # The wait lets the culprit's own verdict arrive, which may make it the page above.
       - alert: PollPipelineGangFailed
         expr: |
-          group by (namespace, gang) (
+          workload:poll_pipeline_labels:info and on (namespace, gang) (
             gang:poll_pipeline_gang_verdict:latest{status=~"stalled|transfer_wedged|dead"}
             or pod:poll_pipeline_gang_death:timestamp)
           unless on (namespace, gang)
@@ -160,6 +177,7 @@ groups:
             {{- range printf "reason:poll_pipeline_cause:info{reason=%q}" .Labels.reason | query }}Cause: {{ .Labels.cause }}. {{ end }}
             {{- end }}
             {{- range printf "pod:poll_pipeline_stalled:seconds{%s}" $pod | query }}No progress for {{ humanizeDuration .Value }}. {{ end }}
+            {{- range printf "topk(1, poll_pipeline_stuck_info{%s})" $pod | query }}Stuck in {{ .Labels.place }}. {{ end }}
             {{- range printf "max(poll_pipeline_culprit_rank{%s})" $pod | query }}Culprit: rank {{ .Value }}. {{ end }}
             {{- with $labels.node }}Node: {{ . }}. {{ end }}
             {{- range printf "pod:poll_pipeline_gpus:recent{%s}" $pod | query }}GPUs held: {{ .Value }}. {{ end -}}
@@ -194,7 +212,7 @@ groups:
       # A wait may be meant, so low confidence only warns. But an hour of idle GPUs is worth a person's look.
       - alert: PollPipelineGpusHeld
         expr: |
-          group by (namespace, pod, container, node, owner) (
+          group without (job, status, reason, confidence) (
             pod:poll_pipeline_verdict:held{status=~"stalled|transfer_wedged", confidence="low"}
             and on (namespace, pod) time() - last_over_time(poll_pipeline_status_since_timestamp_seconds[2m]) >= 3600
             and on (namespace, pod) pod:poll_pipeline_gpus:recent)
@@ -208,7 +226,7 @@ groups:
           runbook: docs/alerts.md#pollpipelinegpusheld
       - alert: PollPipelineGpusHeld
         expr: |
-          group by (namespace, gang) (
+          workload:poll_pipeline_labels:info and on (namespace, gang) (
             gang:poll_pipeline_gang_verdict:latest{status=~"stalled|transfer_wedged", confidence="low"}
             and on (namespace, gang) gang:poll_pipeline_gpus:sum)
         for: 1h
@@ -240,7 +258,7 @@ groups:
       - alert: PollPipelineNeverStarted
         expr: |
           max without (instance, confidence) (poll_pipeline_verdict_info{reason="not-started"})
-          or on (namespace, pod) max by (namespace, pod) (poll_pipeline_pod_unscheduled)
+          or on (namespace, pod) (workload:poll_pipeline_labels:info and on (namespace, pod) poll_pipeline_pod_unscheduled)
         for: 30m
         labels:
           severity: warning
@@ -309,9 +327,9 @@ groups:
       # Every rank spins, so a gang gets one alert.
       - alert: PollPipelineCollectiveSpin
         expr: |
-          group by (namespace, gang) (
+          workload:poll_pipeline_labels:info and on (namespace, gang) (
             pod:poll_pipeline_gang_member:recent and on (namespace, pod) poll_pipeline_advisory{advisory="collective-spin"})
-          or group by (namespace, pod) (
+          or workload:poll_pipeline_labels:info and on (namespace, pod) (
             poll_pipeline_advisory{advisory="collective-spin"} unless on (namespace, pod) pod:poll_pipeline_left_to_gang:group)
         labels:
           severity: warning
@@ -321,7 +339,9 @@ groups:
           runbook: docs/alerts.md#pollpipelinecollectivespin
 
       - alert: PollPipelineSlowdown
-        expr: workload:poll_pipeline_step_advisory:due{advisory="slowdown"}
+        expr: |
+          workload:poll_pipeline_step_advisory:due{advisory="slowdown"}
+          * on (namespace, pod, gang) group_right (advisory) workload:poll_pipeline_labels:info
         labels:
           severity: warning
         annotations:
@@ -330,7 +350,9 @@ groups:
           runbook: docs/alerts.md#pollpipelineslowdown
 
       - alert: PollPipelineLossNan
-        expr: workload:poll_pipeline_step_advisory:due{advisory="loss-nan"}
+        expr: |
+          workload:poll_pipeline_step_advisory:due{advisory="loss-nan"}
+          * on (namespace, pod, gang) group_right (advisory) workload:poll_pipeline_labels:info
         labels:
           severity: warning
         annotations:
@@ -342,6 +364,7 @@ groups:
       - alert: PollPipelineStepOverdue
         expr: |
           workload:poll_pipeline_step_advisory:due{advisory="step-overdue"}
+          * on (namespace, pod, gang) group_right (advisory) workload:poll_pipeline_labels:info
           unless on (namespace, pod) pod:poll_pipeline_verdict:held{status!="running"}
           unless on (namespace, gang) gang:poll_pipeline_gang_verdict:latest{status!="running"}
         labels:

@@ -40,7 +40,9 @@ class Agent:
         self.table = VerdictTable(settings.retain)
         self.registry = CollectorRegistry()
         self._reporters: dict[Source, WorkloadReporter] = {}
-        self.registry.register(VerdictCollector(self.table, self._gpus))
+        self.registry.register(
+            VerdictCollector(self.table, self._gpus, shows_stacks=settings.stacks_in_metrics)
+        )
         self.registry.register(OutboxCollector(list(outputs.outboxes.values())))
         self.watcher = Watcher(targets, settings, recall=self._open_reporter, isolate_faults=True)
         self.loop = Loop("tick", self._timed_tick, on_stop=self._save)
@@ -155,6 +157,8 @@ class Agent:
         for source, reporter in list(self._reporters.items()):
             if reporter.source.withdrawn or reporter.ended <= now - self._settings.retain:
                 self._reporters.pop(source).close()
+            else:
+                reporter.publish_announcements()
         self.table.expire(now)
         self._backlog.expire_deaths(now - self._settings.retain)
         self._meters.workloads.set(sum(reporter.ended > now for reporter in self._reporters.values()))

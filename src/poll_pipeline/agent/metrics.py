@@ -9,8 +9,11 @@ from prometheus_client.registry import Collector
 from poll_pipeline.agent.verdict_table import Row, VerdictTable
 from poll_pipeline.daemon.metrics import gauge, place_of
 from poll_pipeline.model.step_figures import StepFigures
+from poll_pipeline.publishing.wording import stuck_place
+from poll_pipeline.util.formatting import printable, shorten
 from poll_pipeline.verdict import Status, Verdict
 
+_MAX_PLACE = 200
 _RowSeries = tuple[Row, dict[str, str], float | None]
 
 _GAUGES: dict[str, tuple[str, Callable[[Verdict], float | None]]] = {
@@ -41,10 +44,17 @@ _STEP_GAUGES: dict[str, tuple[str, Callable[[StepFigures], float | None]]] = {
 
 
 class VerdictCollector(Collector):
-    def __init__(self, table: VerdictTable, gpus: Callable[[], Mapping[str | None, int]] = dict) -> None:
+    def __init__(
+        self,
+        table: VerdictTable,
+        gpus: Callable[[], Mapping[str | None, int]] = dict,
+        *,
+        shows_stacks: bool = False,
+    ) -> None:
         """`gpus` gives how many each pod holds, by its uid."""
         self._table = table
         self._gpus = gpus
+        self._shows_stacks = shows_stacks
 
     def collect(self) -> Iterator[Metric]:
         snapshot = self._table.snapshot()
@@ -59,6 +69,15 @@ class VerdictCollector(Collector):
         stepping = [(row, figures) for row in rows if (figures := StepFigures.of(row.verdict))]
         for name, (meaning, figure) in _STEP_GAUGES.items():
             yield _gauge(name, meaning, ((row, {}, figure(figures)) for row, figures in stepping))
+        yield _gauge(
+            "workload_labels", "A pod's chosen labels.", ((r, {}, 1) for r in rows if r.verdict.labels)
+        )
+        places = ((row, stuck_place(row.verdict)) for row in rows if self._shows_stacks)
+        yield _gauge(
+            "stuck_info",
+            "The function in which a stalled workload waits.",
+            ((row, {"place": shorten(printable(place), _MAX_PLACE)}, 1) for row, place in places if place),
+        )
         gpus = self._gpus()
         yield _gauge(
             "workload_gpus",

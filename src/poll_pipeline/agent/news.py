@@ -16,6 +16,8 @@ class News:
     verdict: Verdict
     # The name of the advisory that is the news, if it is not the status.
     advisory: str | None = None
+    # The `gang_key` of its gang, while the message is held for the controller.
+    gang: str | None = None
 
     @property
     def key(self) -> str:

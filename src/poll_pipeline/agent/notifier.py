@@ -6,19 +6,22 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 from poll_pipeline.agent.advisory_news import AdvisoryNews
 from poll_pipeline.agent.backlog import Backlog
+from poll_pipeline.agent.held_news import HeldNews
 from poll_pipeline.agent.news import News
 from poll_pipeline.agent.unsent import UnsentOnLease
 from poll_pipeline.gangs import membership_of
 from poll_pipeline.kube.client import Kube
 from poll_pipeline.kube.leases import LeaseName
-from poll_pipeline.model.pod import Pod
 from poll_pipeline.model.reasons import Reason
 from poll_pipeline.publishing.changes import annotation_key, next_message, notification_key
+from poll_pipeline.publishing.episodes import HEADLINES
 from poll_pipeline.publishing.events import pod_event, post_event, post_status_event
+from poll_pipeline.publishing.handover import gang_key
 from poll_pipeline.publishing.outbox import DeliveryError, Outbox
 from poll_pipeline.publishing.published import (
     GANG_ANNOTATION,
@@ -50,22 +53,19 @@ class OutputSet:
         self.sinks = Sinks(settings)
         # Those that hear of each change of the notification key.
         self.listeners = [name for name, there in (("event", api), (WEBHOOK, self.sinks.outboxes)) if there]
-        # No controller hears of a sidecar's verdicts.
-        self._leaves_gangs = settings.webhook_gangs and api is not None
+        self.held: HeldNews | None = None
+        if api and settings.webhook_gangs and self.sinks.outboxes:
+            self.held = HeldNews(api[0], api[1].namespace, settings.interval, self.send)
         self.outboxes = {"stdout": Outbox("stdout", capacity=_LINES_KEPT)}
         self.outboxes |= self.sinks.outboxes | {name: Outbox(name) for name in ("event", "annotation") if api}
         self.unsent = UnsentOnLease(*api, self.outboxes["annotation"]) if api else None
 
-    def is_left_to_controller(self, sink: str, pod: Pod | None) -> bool:
-        if not (sink == "webhook" and self._leaves_gangs and pod and (membership := membership_of(pod))):
-            return False
-        # The pods of an indexed Job may be a sweep, for which the controller never speaks.
-        return membership.certain or GANG_ANNOTATION in pod.annotations
-
     def send(self, news: News, backlog: Backlog) -> None:
         """It stays in the backlog until it has arrived or is given up."""
         settle = partial(backlog.settle, news)
-        if news.sink == WEBHOOK:
+        if news.gang and self.held:
+            self.held.hold(news, backlog)
+        elif news.sink == WEBHOOK:
             self.sinks.put(news.subject, news.verdict, news.delivery_id, news.advisory, settled=settle)
         elif news.sink == "event" and self.api:
             post = partial(post_status_event, self.api[0], news.verdict, news.delivery_id)
@@ -109,6 +109,9 @@ class Notifier:
                     told, _ = next_message(told, sink, found.verdict)
         self._told = told
         self._advisories = AdvisoryNews(source, store, self.predecessor)
+        if outputs.held and found and found.announced:
+            outputs.held.inherit(source.key, found.announced)
+        self._last: Publication | None = None
         self._warned: set[str] = set()
         self._published = _essence(found)
         self._published_at = -math.inf
@@ -124,8 +127,6 @@ class Notifier:
     def announce(self, verdict: Verdict) -> None:
         told = self._told | self._backlog.take_told(self._source.key)
         for sink in self._outputs.listeners:
-            if self._outputs.is_left_to_controller(sink, self._source.pod):
-                continue
             told, message = next_message(told, sink, verdict)
             if message:
                 self._send(News(sink, self._source.key, message.delivery_id, message.verdict))
@@ -136,7 +137,18 @@ class Notifier:
             if self._store:
                 self._store.save_told(self._source, told)
 
+    def close(self) -> None:
+        if self._outputs.held:
+            self._outputs.held.forget(self._source.key)
+
     def _send(self, news: News) -> None:
+        held, pod = self._outputs.held, self._source.pod
+        if news.sink == WEBHOOK and held and pod and (membership := membership_of(pod)):
+            # The pods of an indexed Job may be a sweep, for which the controller never speaks.
+            if membership.certain or GANG_ANNOTATION in pod.annotations:
+                news = replace(news, gang=gang_key(pod.namespace, membership.name))
+            else:
+                held.note_sent(news)
         self._backlog.add(news)
         self._outputs.send(news, self._backlog)
 
@@ -146,7 +158,7 @@ class Notifier:
         if self._outputs.api is None or pod is None:
             return
         kube, lease = self._outputs.api
-        publication = Publication(verdict, lease)
+        publication = self._last = Publication(verdict, lease, self._announced())
         wanted = _essence(publication)
         if wanted == self._published:
             lately = time.monotonic() - self._published_at < self._outputs.repair_after
@@ -155,6 +167,16 @@ class Notifier:
         self._published, self._published_at = wanted, time.monotonic()
         patch = partial(set_annotation, kube, verdict.workload, VERDICT_ANNOTATION, publication.to_json())
         self._outputs.annotate(pod.uid, patch)
+
+    def publish_announcements(self) -> None:
+        """A held message may be sent after the workload's last verdict."""
+        if self._last and self._last.announced != self._announced():
+            self.publish(self._last.verdict)
+
+    def _announced(self) -> dict[str, float]:
+        announced = self._outputs.held.announced(self._source.key) if self._outputs.held else {}
+        is_current = self._advisories.is_current
+        return {name: at for name, at in announced.items() if name not in HEADLINES or is_current(name, at)}
 
     def warn_of_annotations(self, verdict: Verdict) -> None:
         if self._outputs.api is None:
@@ -172,7 +194,11 @@ class Notifier:
 
 
 def _essence(publication: Publication | None) -> tuple[object, ...] | None:
-    return (publication.agent, *annotation_key(publication.verdict)) if publication else None
+    return (
+        (publication.agent, publication.announced, *annotation_key(publication.verdict))
+        if publication
+        else None
+    )
 
 
 def _write_line(verdict: Verdict) -> None:

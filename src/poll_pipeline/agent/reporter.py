@@ -100,7 +100,11 @@ class WorkloadReporter:
         container = pod.container(self.source.settings.container) if pod else None
         return container is not None and container.running
 
+    def publish_announcements(self) -> None:
+        self._notifier.publish_announcements()
+
     def close(self) -> None:
+        self._notifier.close()
         if self._store:
             self._store.forget(self.source)
         if self.verdict:

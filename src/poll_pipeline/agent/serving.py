@@ -103,6 +103,8 @@ def _run(agent: Agent, outputs: OutputSet, termination: Termination, *, await_ex
     termination.wait()
     agent.loop.stop()
     wait([watching], _LAST_TICK_SECONDS + (_EXIT_REPORT_SECONDS if await_exit else 0))
+    if outputs.held:
+        outputs.held.close()
     close_all(outputs.outboxes.values(), _LAST_DELIVERY_SECONDS)
 
 

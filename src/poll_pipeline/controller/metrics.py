@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
@@ -12,10 +12,16 @@ from poll_pipeline.controller.view import FleetEntry, FleetSnapshot
 from poll_pipeline.daemon.metrics import Series, gauge, place_of
 from poll_pipeline.gangs import GangVerdict
 from poll_pipeline.gangs.terms import has_advisory
+from poll_pipeline.model.labels import chosen_labels, gang_labels, metric_labels
+from poll_pipeline.model.pod import Pod
 
 
 class FleetCollector(Collector):
-    def __init__(self, reconciler: FleetReconciler, leading: Callable[[], bool]) -> None:
+    def __init__(
+        self, reconciler: FleetReconciler, leading: Callable[[], bool], labels: Sequence[str] = ()
+    ) -> None:
+        """`labels` names the pod labels that the administrator chose."""
+        self._labels = labels
         self._reconciler = reconciler
         self._leading = leading
 
@@ -31,11 +37,15 @@ class FleetCollector(Collector):
         yield gauge("agent_lost_pods", "Pods whose agent is lost.", _counts("lease", lost))
         yield gauge("agent_unreachable_pods", "Pods whose agent is silent.", _counts("lease", unreachable))
         # No node agent sees a pod that has no node.
-        waiting = (entry.pod for entry in entries if not (entry.gone or entry.pod.spec.get("nodeName")))
+        waiting = [entry.pod for entry in entries if not (entry.gone or entry.pod.spec.get("nodeName"))]
         yield gauge(
             "pod_unscheduled",
             "1 for each watched pod that has no node.",
             (({"namespace": pod.namespace, "pod": pod.name}, 1) for pod in waiting),
+        )
+        yield gauge("workload_labels", "A pod's chosen labels.", _pods_labels(waiting, self._labels))
+        yield gauge(
+            "gang_labels", "The chosen labels of a gang's pods.", _gangs_labels(entries, self._labels)
         )
         # With the time as its value, a query can tell the latest of a gang's series across a takeover.
         yield gauge(
@@ -65,6 +75,18 @@ def _facts(gang: GangVerdict) -> dict[str, str | None]:
         "confidence": gang.lead.confidence,
         "culprit": gang.culprit,
     }
+
+
+def _pods_labels(pods: Iterable[Pod], names: Sequence[str]) -> Iterator[Series]:
+    for pod in pods:
+        if labels := chosen_labels(pod, names):
+            yield {"namespace": pod.namespace, "pod": pod.name} | metric_labels(labels), 1
+
+
+def _gangs_labels(entries: Iterable[FleetEntry], names: Sequence[str]) -> Iterator[Series]:
+    for gang, labels in gang_labels(((e.gang, e.pod) for e in entries if e.gang), names).items():
+        if labels:
+            yield {"namespace": gang.namespace, "gang": gang.name} | metric_labels(labels), 1
 
 
 def _gpus_held(entries: Iterable[FleetEntry]) -> Iterator[Series]:

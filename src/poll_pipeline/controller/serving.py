@@ -47,7 +47,9 @@ def serve_controller(
     home, scope = options.own_namespace or kube.namespace, options.scope(kube.namespace)
     registry = CollectorRegistry()
     agents = Agents(kube, home, settings)
-    context = TaskContext(kube, home, registry, settings, scope, series=agents.series)
+    context = TaskContext(
+        kube, home, registry, settings, scope, series=agents.series, selector=options.selector
+    )
     lease = LeaseName(home, f"poll-pipeline-controller-{digest(scope, options.selector)[:8]}")
     controller = Controller(
         _open_feed(kube, scope, options.selector),
@@ -59,7 +61,7 @@ def serve_controller(
     identity = {"version": metadata.version("poll-pipeline")}
     Info("poll_pipeline_controller", "The controller itself.", registry=registry).info(identity)
     ProcessCollector(registry=registry)
-    registry.register(FleetCollector(controller.reconciler, controller.leading))
+    registry.register(FleetCollector(controller.reconciler, controller.leading, settings.pod_labels))
     registry.register(OutboxCollector([controller.annotator.outbox, *context.outboxes]))
     gatekeeper = Gatekeeper(AccessReviewer(kube).may_get, close_verdicts=settings.close_verdicts)
     fleet = ServedFleet(

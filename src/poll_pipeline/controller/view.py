@@ -77,6 +77,8 @@ class TaskContext:
     decisions: deque[DecisionReport] = field(default_factory=lambda: deque(maxlen=_MOST_DECISIONS))
     # Asks the agent of a `FleetPod.pod` for its signals over time, and waits up to the probe timeout.
     series: Callable[[Pod], Series | None] = lambda _: None
+    # Of the pods that are watched.
+    selector: str = ""
 
 
 # While the controller leads, each is called in turn once an interval, on a thread that serves nothing else.

@@ -66,6 +66,10 @@ def inherited_episodes(published: Verdict, now: float) -> dict[str, Episode]:
     }
 
 
+def sent_episode(name: str, verdict: Verdict) -> Episode:
+    return Episode(_subject(name, verdict), verdict.time.timestamp(), sent=True)
+
+
 def _continued(episode: Episode | None, name: str, verdict: Verdict) -> Episode:
     subject = _subject(name, verdict)
     if episode and episode.subject == subject:

@@ -7,7 +7,7 @@ import json
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -57,30 +57,35 @@ _LONGEST_LAG = 60.0
 class Publication:
     verdict: Verdict
     agent: LeaseName
+    # Of a gang's member: when its agent last sent a message of its own on each topic.
+    announced: dict[str, float] = field(default_factory=dict)
 
     def to_json(self) -> str:
-        """The verdict's JSON, with its stacks cut to size and one more field that names the agent's Lease."""
+        """The verdict's JSON, with its stacks cut to size and the other fields beside its own."""
         agent = {"namespace": self.agent.namespace, "lease": self.agent.lease}
         verdict = with_stacks_within(self.verdict, _STACK_BYTES)
-        return json.dumps(verdict.to_dict() | {"agent": agent}, separators=(",", ":"))
+        more: dict[str, object] = {"agent": agent}
+        more |= {"announced": self.announced} if self.announced else {}
+        return json.dumps(verdict.to_dict() | more, separators=(",", ":"))
 
 
 @dataclass(frozen=True, slots=True)
-class _AgentField:
+class _Origin:
     agent: LeaseName
+    announced: dict[str, float] = field(default_factory=dict)
 
 
-_ORIGIN = TypeAdapter(_AgentField)
+_ORIGIN = TypeAdapter(_Origin)
 
 
 def read_publication(pod: Pod, annotation: str = VERDICT_ANNOTATION) -> Publication | None:
     """None if the annotation is missing or malformed, or was copied from another pod."""
     text = pod.annotations.get(annotation, "")
     try:
-        verdict, agent = verdict_adapter().validate_json(text), _ORIGIN.validate_json(text).agent
+        verdict, origin = verdict_adapter().validate_json(text), _ORIGIN.validate_json(text)
     except ValidationError:
         return None
-    return Publication(verdict, agent) if _is_about(verdict, pod) else None
+    return Publication(verdict, origin.agent, origin.announced) if _is_about(verdict, pod) else None
 
 
 def _is_about(verdict: Verdict, pod: Pod) -> bool:

@@ -17,6 +17,14 @@ def has_restarted(verdict: Verdict) -> bool:
     return verdict.failure is not None and verdict.status is Status.RUNNING
 
 
+def stuck_place(verdict: Verdict) -> str:
+    """As in "save (train.py:88)". Empty unless it has stalled, and its stacks were read."""
+    stacks = verdict.evidence.stacks if verdict.status in STALLS else ()
+    waiting = [stack.frames for stack in stacks if stack.frames and not stack.bystander]
+    own = (frames for frames in waiting if any(frame.user for frame in frames))
+    return place_of(next(own, waiting[0] if waiting else ()))
+
+
 def what_happened(verdict: Verdict, *more: str) -> list[str]:
     """The cause, then `more`, the place where it is stuck and the remedy. None repeats another."""
     cause = verdict.failure.summary if verdict.failure else ""
@@ -27,5 +35,6 @@ def what_happened(verdict: Verdict, *more: str) -> list[str]:
     places = {place_of(stack.frames) for stack in stacks if stack.frames and not stack.bystander}
     if verdict.status in STALLS and places and not any(place in " ".join(facts) for place in places):
         facts.append(describe_stacks(stacks))
-    facts.append(verdict.remedy.text if verdict.remedy else "")
+    remedy = (verdict.gang and verdict.gang.culprit_remedy) or verdict.remedy
+    facts.append(remedy.text if remedy else "")
     return [fact for fact in facts if fact]

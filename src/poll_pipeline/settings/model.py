@@ -158,6 +158,10 @@ class Settings(BaseSettings):
     pod_labels: LabelNames = Field(
         default=(), description="Pod labels to copy into verdicts, metrics, alerts and incidents."
     )
+    # Anyone who reaches the port may read /metrics, and a function's name is a tenant's code.
+    stacks_in_metrics: bool = Field(
+        default=False, description="Name a stall's function in `/metrics`, and so in alerts."
+    )
     # The URL of a chat service's webhook is itself a credential.
     webhook_url: Url | None = Field(
         default=None, repr=False, description="Where changes are posted. Never logged."
@@ -170,7 +174,7 @@ class Settings(BaseSettings):
         default=(), repr=False, description="Other webhooks, by namespace or label. Never logged."
     )
     webhook_gangs: bool = Field(
-        default=False, description="The controller sends one message per gang, in place of the agents."
+        default=True, description="A controller sends one message per gang, in place of its members'."
     )
     # They are then served only through a port-forward, or to a token that may get the pods.
     close_verdicts: bool = Field(default=False, description="Refuse strangers even a redacted verdict.")

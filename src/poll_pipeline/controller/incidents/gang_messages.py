@@ -1,14 +1,21 @@
-"""The webhook's messages on a gang: one when it fails, another if a doubt is lifted, and one at the end."""
+"""The messages on a gang's incident: one when it fails, another if a doubt is lifted, and one at the end."""
 
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import NamedTuple
 
+from poll_pipeline.controller.incidents.gang_sender import GangSender
 from poll_pipeline.controller.incidents.ledger import TrackedIncident
+from poll_pipeline.controller.incidents.subjects import CRASH_LOOP_SECONDS
+from poll_pipeline.controller.view import FleetView
 from poll_pipeline.engine.endings import judge_disruption
-from poll_pipeline.model.incident import Ending
+from poll_pipeline.model.incident import Ending, Incident
 from poll_pipeline.model.ranking import urgency
-from poll_pipeline.publishing.sinks import Sinks
+from poll_pipeline.publishing.changes import is_alarm
+from poll_pipeline.publishing.handover import ALARM, StoredHandover, Told, gang_key
 from poll_pipeline.util.digests import digest
-from poll_pipeline.verdict import STALLS, Confidence, Evidence, GangRole, Status, Verdict
+from poll_pipeline.verdict import STALLS, Confidence, Evidence, FailureKind, GangRole, Status, Verdict
 
 _ENDED = "ended"
 # The gang's rules name nobody until news from each member's agent can have come.
@@ -16,31 +23,135 @@ _ROUNDS_TO_NAME_A_CULPRIT = 3
 _LAST_STATUS: dict[str | None, Status] = {Ending.COMPLETED: Status.DONE, Ending.FAILED: Status.DEAD}
 
 
+class Outlook(NamedTuple):
+    """Gangs, by `gang_key`."""
+
+    # All that have an incident.
+    troubled: set[str]
+    # Their alarm waits for a culprit.
+    undecided: set[str]
+    # The end of their incident has said that they finished.
+    completed: set[str]
+
+
+@dataclass(slots=True)
+class _Queued:
+    told: Told
+    # The incident's end in the last round. A crash loop opens it again.
+    ended_at: datetime | None
+
+
 class GangMessages:
-    def __init__(self, sinks: Sinks, interval: float) -> None:
-        self._sinks = sinks
+    def __init__(self, sender: GangSender, inherited: StoredHandover | None, interval: float) -> None:
+        self._sender = sender
+        self._inherited = inherited
         self._patience = _ROUNDS_TO_NAME_A_CULPRIT * interval
+        # By the incident's namespace and name.
+        self._queued: dict[tuple[str, str], _Queued] = {}
 
-    def tell(self, entry: TrackedIncident, now: float) -> None:
-        incident, verdict = entry.incident, entry.incident.verdict
-        if verdict.gang is None or (entry.queued == _ENDED and not incident.is_open):
-            return
-        early = incident.culprit is None and now - incident.found_at.timestamp() < self._patience
-        if not (early and incident.is_open) and entry.queued not in (Confidence.HIGH, verdict.confidence):
-            self._send(entry, verdict, verdict.confidence.value)
-        # A gang that was told dead, and stays so, has no more news.
-        if not incident.is_open and (verdict.status in STALLS or incident.ending != Ending.FAILED):
-            self._send(entry, _last_word(entry), _ENDED)
+    def tell(self, view: FleetView, entries: Iterable[TrackedIncident], now: float) -> Outlook:
+        outlook, known, self._queued = Outlook(set(), set(), set()), self._queued, {}
+        in_order = sorted(entries, key=lambda entry: entry.incident.found_at)
+        of_gangs = [
+            (gang_key(e.incident.namespace, g.name), e) for e in in_order if (g := e.incident.verdict.gang)
+        ]
+        latest = dict(of_gangs)
+        running = {m.gang for m in view.members if m.verdict.gang and m.verdict.gang.status is Status.RUNNING}
+        running_keys = {gang_key(*gang) for gang in running if gang}
+        for gang, entry in of_gangs:
+            incident, superseded = entry.incident, entry is not latest[gang]
+            key = incident.namespace, incident.name
+            queued = self._queued[key] = known.get(key) or self._recall(gang, entry, superseded, now)
+            outlook.troubled.add(gang)
+            early = incident.culprit is None and now - incident.found_at.timestamp() < self._patience
+            if early and incident.is_open and not queued.told.stage:
+                outlook.undecided.add(gang)
+                continue
+            if _needs_an_alarm(incident, queued):
+                self._raise(gang, entry, queued, now)
+            queued.ended_at = incident.ended_at
+            if not incident.is_open and queued.told.stage != _ENDED:
+                self._end(gang, entry, queued, not superseded and gang in running_keys, now)
+            if incident.ending == Ending.COMPLETED and not queued.told.by_members:
+                outlook.completed.add(gang)
+        return outlook
 
-    def _send(self, entry: TrackedIncident, verdict: Verdict, stage: str) -> None:
+    def _recall(self, gang: str, entry: TrackedIncident, superseded: bool, now: float) -> _Queued:
+        """What has been said of an incident that this leader has yet to speak of."""
+        incident, record = entry.incident, self._inherited
+        told = record.handover.incidents.get(gang) if record else None
+        # Without stored incidents, a new leader finds the same trouble under another name.
+        if (
+            told
+            and incident.stopped_at.timestamp() <= told.alarmed_at
+            and (told.stage != _ENDED or not incident.is_open)
+        ):
+            return _Queued(told._replace(stage=_ENDED) if superseded else told, incident.ended_at)
+        # With no controller to speak for them, the members did.
+        left_to_members = record is None or (record.expires < now and not entry.members)
+        over = entry.stored is not None and not incident.is_open and left_to_members
+        return _Queued(Told(entry.told or (_ENDED if over else ""), now), incident.ended_at)
+
+    def _raise(self, gang: str, entry: TrackedIncident, queued: _Queued, now: float) -> None:
+        verdict = entry.incident.verdict
+        since = queued.told.alarmed_at if queued.told.stage else entry.incident.stopped_at.timestamp()
+        by_members = not {Confidence.HIGH, verdict.confidence}.isdisjoint(_members_alarms(entry, since))
+        queued.told = Told(verdict.confidence.value, now, by_members)
+        # A stalled pod's `failure` is that of an earlier run.
+        message = replace(verdict, failure=None) if verdict.status in STALLS else verdict
+        self._send(gang, entry, None if by_members else message, queued.told)
+
+    def _end(self, gang: str, entry: TrackedIncident, queued: _Queued, runs: bool, now: float) -> None:
+        """`runs`: the gang is running now, and has had no later incident."""
+        incident, told = entry.incident, queued.told
+        if incident.verdict.status in STALLS:
+            said = incident.ending == Ending.FAILED and bool(_members_alarms(entry, told.alarmed_at))
+        elif incident.ending == Ending.RESTARTED:
+            # Another crash would open it again.
+            if now - incident.counted_until.timestamp() <= CRASH_LOOP_SECONDS:
+                return
+            said = not runs
+        else:
+            # A gang that was told dead, and stays so or is deleted, has no more news.
+            said = incident.ending not in (Ending.COMPLETED, Ending.EVICTED)
+        queued.told = told._replace(stage=_ENDED)
+        self._send(gang, entry, None if said or told.by_members else _last_word(entry), queued.told)
+
+    def _send(self, gang: str, entry: TrackedIncident, message: Verdict | None, told: Told) -> None:
+        """Without a message, the stage only goes on record, in its turn."""
+
         def delivered() -> None:
-            entry.told = stage
+            entry.told = told.stage
+            self._sender.note_incident(gang, told)
 
-        incident, entry.queued = entry.incident, stage
-        # A crash loop reopens its incident, so the count of restarts tells its messages apart.
+        # A crash loop has many alarms, which the count of restarts and the failure tell apart.
+        incident, failure = entry.incident, message and message.failure
         restarts = str(sum(member.verdict.restarts for member in entry.members))
-        delivery_id = digest(incident.namespace, incident.name, stage, restarts)
-        self._sinks.put((incident.namespace, incident.owner), verdict, delivery_id, settled=delivered)
+        failed_at = [failure.time.isoformat()] if failure else []
+        delivery_id = digest(incident.namespace, incident.name, told.stage, restarts, *failed_at)
+        self._sender.send(gang, message or incident.verdict, delivery_id, delivered, silent=message is None)
+
+
+def _needs_an_alarm(incident: Incident, queued: _Queued) -> bool:
+    told, verdict = queued.told, incident.verdict
+    if queued.ended_at not in (None, incident.ended_at) and incident.ending != Ending.EVICTED:
+        return True
+    if told.stage == _ENDED:
+        return incident.is_open
+    failure = None if verdict.status in STALLS else verdict.failure
+    failed_again = (
+        failure and failure.kind is not FailureKind.PEER and failure.time.timestamp() > told.alarmed_at
+    )
+    return told.stage not in (Confidence.HIGH, verdict.confidence) or bool(failed_again)
+
+
+def _members_alarms(entry: TrackedIncident, since: float) -> set[Confidence]:
+    """The confidence of each alarm that a member has raised for itself since then."""
+    return {
+        member.verdict.confidence if is_alarm(member.verdict) else Confidence.HIGH
+        for member in entry.members
+        if (own := member.pod.publication) and own.announced.get(ALARM, 0.0) >= since - 1
+    }
 
 
 def _last_word(entry: TrackedIncident) -> Verdict:
@@ -64,4 +175,11 @@ def _last_word(entry: TrackedIncident) -> Verdict:
         )
     summary = f"The incident {incident.name} has ended: {incident.ending}."
     place = verdict.gang or replace(incident.verdict.gang, role=GangRole.MEMBER, rank=None)
-    return replace(verdict, gang=replace(place, status=verdict.status, summary=summary, stacks=()))
+    # How a stall ended in a crash is news. A death's cause was in its alarm.
+    crashed = incident.verdict.status in STALLS and incident.ending in (Ending.RESTARTED, Ending.FAILED)
+    return replace(
+        verdict,
+        gang=replace(place, status=verdict.status, summary=summary, stacks=()),
+        failure=verdict.failure if crashed else None,
+        labels=incident.verdict.labels,
+    )

@@ -1,6 +1,5 @@
 """The labels under which incidents are recorded and gangs' messages are routed."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,11 +11,7 @@ def with_labels(view: FleetView, names: Sequence[str]) -> FleetView:
     """Takes them from the pods, since an annotation can be forged. Each member gets its whole gang's."""
     if not names:
         return view
-    by_gang = defaultdict(list)
-    for member in (*view.members, *view.deleted_dead):
-        if member.gang:
-            by_gang[member.gang].append(chosen_labels(member.pod, names))
-    shared = {gang: gang_labels(members) for gang, members in by_gang.items()}
+    shared = gang_labels(((m.gang, m.pod) for m in (*view.members, *view.deleted_dead) if m.gang), names)
 
     def labelled(member: FleetPod) -> FleetPod:
         labels = shared[member.gang] if member.gang else chosen_labels(member.pod, names)

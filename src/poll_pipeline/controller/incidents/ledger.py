@@ -32,9 +32,8 @@ class TrackedIncident:
     members: Sequence[FleetPod] = ()
     # A pod can go between two rounds, and then no longer shows how.
     removal: Ending | None = None
-    # The stage of the last message on it that has reached the webhook, and of the last that was queued.
+    # The stage of the last message on it that has reached the webhook.
     told: str = ""
-    queued: str = ""
     # `incident` and `told`, as they were last stored.
     stored: tuple[Incident, str] | None = None
     # The uid of the pod whose series was last asked for, and how many more times it may be.
@@ -59,7 +58,7 @@ class Ledger:
         known = self.entries.get(_key(incident))
         if _is_over(incident, now) or (known and known.stored):
             return
-        entry = TrackedIncident(incident, told=told, queued=told, stored=(incident, told))
+        entry = TrackedIncident(incident, told=told, stored=(incident, told))
         entry.series_of = incident.series.uid if incident.series else None
         rival = self._latest.get(subject)
         if rival and rival.stored is None and incident.lasted_past(rival.incident.found_at.timestamp()):

@@ -6,13 +6,11 @@ from dataclasses import replace
 
 from poll_pipeline.controller.bill.biller import Biller
 from poll_pipeline.controller.incidents.archive import Archive, Retention
-from poll_pipeline.controller.incidents.gang_advisories import GangAdvisories
-from poll_pipeline.controller.incidents.gang_messages import GangMessages
+from poll_pipeline.controller.incidents.gang_news import GangNews
 from poll_pipeline.controller.incidents.labels import with_labels
 from poll_pipeline.controller.incidents.ledger import Ledger, TrackedIncident
 from poll_pipeline.controller.view import FleetView, TaskContext
 from poll_pipeline.kube.client import ApiError
-from poll_pipeline.publishing.sinks import Sinks
 from poll_pipeline.util.digests import digest
 
 _log = logging.getLogger(__name__)
@@ -24,35 +22,28 @@ class IncidentTask:
         self._context = context
         self._keeper = digest(context.namespace, retention and retention.release)
         self._archive = retention and Archive(context.kube, context.scope, self._keeper, retention)
-        sinks, interval = Sinks(context.settings), context.settings.interval
-        speaks = context.settings.webhook_gangs and sinks.outboxes
-        self._messages = GangMessages(sinks, interval) if speaks else None
-        self._advisories = GangAdvisories(sinks, interval) if speaks else None
         self._term: int | None = None
         self._ledger = Ledger(self._keeper)
         self._loaded = False
         self._complaint: str | None = None
         context.outboxes.extend([self._archive.outbox] if self._archive else [])
-        context.outboxes.extend(sinks.outboxes.values())
+        self._gang_news = GangNews(context)
         self._biller = Biller(context, self._keeper, self._archive)
 
     def __call__(self, view: FleetView) -> None:
         if not view.synced:
             return
         now, view = time.time(), with_labels(view, self._context.settings.pod_labels)
-        if self._advisories:
-            self._advisories.tell(view, now)
         if view.term != self._term:
             self._term, self._ledger, self._loaded = view.term, Ledger(self._keeper), False
             self._biller.begin_term(now)
         archive = self._open_archive(view, now)
         self._ledger.observe(view.members, view.deleted_dead, now)
         self._note_decisions(now)
+        self._gang_news.tell(view, self._ledger.entries.values(), now)
         self._biller.observe(view, self._ledger.entries, now)
         unwritten: set[TrackedIncident] = set()
         for entry in self._ledger.entries.values():
-            if self._messages and view.leading():
-                self._messages.tell(entry, now)
             if archive:
                 # Agents that are slow to answer must not hold up the round. The rest are asked in the next.
                 if time.time() - now < self._context.settings.interval:

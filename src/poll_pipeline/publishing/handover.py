@@ -1,0 +1,101 @@
+"""The controller's record of its messages on gangs, kept on a Lease of its own.
+
+Agents read it to learn whether a gang's members must speak for themselves, and a new leader to repeat nothing.
+Tenants may read Leases, so a gang is named only by a digest.
+"""
+
+import math
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Literal, NamedTuple
+
+from pydantic import TypeAdapter, ValidationError
+
+from poll_pipeline.kube.client import ApiError, Kube, resource_path
+from poll_pipeline.kube.leases import LeaseName
+from poll_pipeline.model.pod import Json, seconds
+from poll_pipeline.util.digests import digest
+
+_GROUP = "coordination.k8s.io/v1"
+# The Lease's label, and its annotation.
+_MARK = "poll-pipeline/gang-messages"
+# Besides the advisories' names, what a message can be about.
+ALARM, FINISHED = "alarm", "finished"
+
+
+class Told(NamedTuple):
+    """The last message on a gang's incident. Stored as an array, in this order."""
+
+    # The confidence of its alarm, or `ended`.
+    stage: str = ""
+    # When the last alarm was raised, in seconds since 1970.
+    alarmed_at: float = 0.0
+    # The members raised it, while no controller was there. They then tell of the end too.
+    by_members: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Handover:
+    """Stored, so a field is only ever added, with a default. Gangs are given by `gang_key`."""
+
+    format: Literal[1] = 1
+    # The controller has weighed all that the members of the `judged` gangs reported up to this time.
+    until: float = 0.0
+    judged: frozenset[str] = frozenset()
+    # Those with a message that has yet to arrive.
+    waiting: frozenset[str] = frozenset()
+    # What has arrived: of incidents, and of the advisories and finishes that still hold.
+    incidents: dict[str, Told] = field(default_factory=dict)
+    topics: dict[str, frozenset[str]] = field(default_factory=dict)
+
+
+class StoredHandover(NamedTuple):
+    handover: Handover
+    # After this the controller counts as gone.
+    expires: float
+
+
+_HANDOVER = TypeAdapter(Handover)
+
+
+def gang_key(namespace: str | None, name: str) -> str:
+    return digest(namespace, name)[:12]
+
+
+def handover_lease(scope: str | None, selector: str) -> str:
+    """Named for the pods that the controller watches, in the form that the admission policy allows."""
+    return f"poll-pipeline-controller-{digest('messages', scope, selector)[:8]}"
+
+
+def read_handovers(kube: Kube, namespace: str) -> dict[str, StoredHandover]:
+    """By the Lease's name, without those that are damaged. It lists them, since an agent may not get one."""
+    found = {}
+    for raw in kube.get(resource_path(namespace, "leases", group=_GROUP), {"labelSelector": _MARK})["items"]:
+        metadata, spec = raw["metadata"], raw.get("spec", {})
+        try:
+            handover = _HANDOVER.validate_json(metadata.get("annotations", {}).get(_MARK, ""))
+        except ValidationError:
+            continue
+        expires = (seconds(spec.get("renewTime")) or 0) + spec.get("leaseDurationSeconds", 0)
+        found[metadata["name"]] = StoredHandover(handover, expires)
+    return found
+
+
+def write_handover(
+    kube: Kube, name: LeaseName, handover: Handover, renewed: float, duration: float, over: str | None = None
+) -> str:
+    """Returns the Lease's new resourceVersion. With `over`, it fails unless that is still the present one."""
+    annotations = {_MARK: _HANDOVER.dump_json(handover).decode()}
+    metadata: Json = {"name": name.lease, "labels": {_MARK: "true"}, "annotations": annotations}
+    stamp = f"{datetime.fromtimestamp(renewed, UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
+    body = {
+        "metadata": metadata | ({"resourceVersion": over} if over else {}),
+        "spec": {"leaseDurationSeconds": math.ceil(duration), "renewTime": stamp},
+    }
+    try:
+        written = kube.patch(name.path, body)
+    except ApiError as error:
+        if error.status != 404 or over:
+            raise
+        written = kube.request("POST", resource_path(name.namespace, "leases", group=_GROUP), body=body)
+    return str(written["metadata"]["resourceVersion"])
