@@ -1,1 +1,1 @@
-"""Four real processes and a loopback server, for the real engine to judge."""
+"""Real processes and a loopback server, for the real engine to judge."""

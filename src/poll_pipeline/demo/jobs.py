@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import NoReturn
 
 _CHUNK = 4096
+_STEPS = 100_000
+GANG_SIZE = 4
 
 
 def _request(port: int, what: str) -> socket.socket:
@@ -68,7 +70,42 @@ def crash(port: int, directory: Path) -> NoReturn:
     raise RuntimeError("loss is NaN")
 
 
-JOBS = {job.__name__: job for job in (slow_download, silent_compute, wedged_transfer, crash)}
+def slowdown(port: int, directory: Path) -> None:
+    """Its storage turns slow for a minute, again and again."""
+    for step in range(1, _STEPS + 1):
+        read_shard(slow=step % 300 >= 180)
+        print(f"step {step}/{_STEPS} loss {2 + 1 / step:.3f}", flush=True)
+
+
+def read_shard(*, slow: bool) -> None:
+    time.sleep(0.5 if slow else 0.1)
+
+
+def rank(port: int, directory: Path) -> None:
+    """One of a gang whose ranks pass a token round a ring of pipes. Rank 2 takes a lock twice."""
+    number = int(os.environ["RANK"])
+    inbox, outbox = (os.open(directory / f"ring-{n % GANG_SIZE}", os.O_RDWR) for n in (number, number + 1))
+    lock = threading.Lock()
+    for step in range(1, _STEPS + 1):
+        time.sleep(0.2)
+        if (number, step) == (2, 40):
+            with lock:
+                save_checkpoint(lock)
+        all_reduce(inbox, outbox)
+        print(f"step {step}/{_STEPS} loss {2 + 1 / step:.3f}", flush=True)
+
+
+def all_reduce(inbox: int, outbox: int) -> None:
+    for _ in range(GANG_SIZE - 1):
+        os.write(outbox, b".")
+        os.read(inbox, 1)
+
+
+def save_checkpoint(lock: threading.Lock) -> None:
+    lock.acquire()
+
+
+JOBS = {job.__name__: job for job in (slow_download, silent_compute, wedged_transfer, crash, slowdown, rank)}
 
 
 def _end_with_the_demo() -> None:

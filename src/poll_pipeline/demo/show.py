@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from poll_pipeline.demo import jobs
 from poll_pipeline.model.rungs import RUNGS
@@ -30,45 +31,55 @@ _RIGHT_VERDICTS = {
     "wedged transfer": Status.TRANSFER_WEDGED,
     "crash": Status.DEAD,
 }
+# The page also shows a slowdown, and this gang.
+_GANG = "gang"
 
 
-def run_demo(*, as_json: bool, web: bool = False) -> None:
+class _Job(NamedTuple):
+    name: str
+    # Its function in jobs.py.
+    function: str
+    # Only in the gang.
+    rank: int | None = None
+
+
+def run_demo(*, as_json: bool, web: bool = False, listen: str | None = None) -> None:
     if sys.platform != "linux":
         raise UsageError("the demo watches local processes through /proc, which only Linux has")
     # Built without the environment, whose settings are for real jobs. The jobs use none of the machine's GPUs.
     settings = Settings.model_construct(stall_after=_WINDOW_SECONDS, interval=0.5, signals_off=(Signal.GPU,))
-    print(
-        f"Four real processes, judged with a window of {_WINDOW_SECONDS:g} s in place of 15 min.\n",
-        file=sys.stderr,
-    )
+    planned = _jobs(for_page=web)
     latest: dict[str, Verdict] = {}
     with ExitStack() as stack:
-        directory, port = (
-            Path(stack.enter_context(tempfile.TemporaryDirectory())),
-            stack.enter_context(serving()),
-        )
-        names: dict[int | None, str] = {
-            _start(name, port, directory, stack): name for name in _RIGHT_VERDICTS
-        }
-        watcher = stack.enter_context(
-            Watcher(LocalTargets([pid for pid in names if pid], settings), settings)
-        )
         page = None
         if web:
             # It brings in the Kubernetes client, which is slow to load.
             from poll_pipeline.demo.page import serving_page
 
-            page = stack.enter_context(serving_page(settings))
+            page = stack.enter_context(serving_page(settings, listen))
+        print(
+            f"{'Real' if web else 'Four real'} processes, judged with a window of {_WINDOW_SECONDS:g} s in place of 15 min.\n",
+            file=sys.stderr,
+        )
+        directory, port = (
+            Path(stack.enter_context(tempfile.TemporaryDirectory())),
+            stack.enter_context(serving()),
+        )
+        for number in range(jobs.GANG_SIZE):
+            os.mkfifo(directory / f"ring-{number}")
+        by_pid = {_start(job, port, directory, stack): job for job in planned}
+        watcher = stack.enter_context(Watcher(LocalTargets(list(by_pid), settings), settings))
         show = stack.enter_context(display(as_json=as_json))
         deadline = time.monotonic() + _LONGEST_SECONDS
         for judged in watcher.run():
-            verdict, name = judged.verdict, names[judged.verdict.workload.pid]
+            verdict = judged.verdict
+            name, _, rank = by_pid[verdict.workload.pid or 0]
             before, latest[name] = latest.get(name), verdict
             news = before is None or (before.reason, before.suspect) != (verdict.reason, verdict.suspect)
             if news or as_json or sys.stdout.isatty():
                 show(judged.number, verdict, settings, name=name, ended=judged.last)
             if page:
-                page.take(name, verdict)
+                page.take(name, None if rank is None else _GANG, verdict)
             elif {name: verdict.status for name, verdict in latest.items()} == _RIGHT_VERDICTS:
                 return
             elif time.monotonic() > deadline:
@@ -76,14 +87,26 @@ def run_demo(*, as_json: bool, web: bool = False) -> None:
     raise ToolError("the demo's jobs did not get the right verdicts; try doctor --pid on a process of yours")
 
 
-def _start(name: str, port: int, directory: Path, stack: ExitStack) -> int:
+def _jobs(*, for_page: bool) -> list[_Job]:
+    basic = [_Job(name, name.replace(" ", "_")) for name in _RIGHT_VERDICTS]
+    ranks = [_Job(f"{_GANG} {rank}", "rank", rank) for rank in range(jobs.GANG_SIZE)]
+    return [*basic, _Job("slowdown", "slowdown"), *ranks] if for_page else basic
+
+
+def _start(planned: _Job, port: int, directory: Path, stack: ExitStack) -> int:
     """The job is not reaped until the demo ends, so that the exit code of a crash can be read from its zombie."""
-    with (directory / f"{name}.log").open("wb") as log:
-        command = [sys.executable, "-I", jobs.__file__, name.replace(" ", "_"), str(port), str(directory)]
+    with (directory / f"{planned.name}.log").open("wb") as log:
+        command = [sys.executable, "-I", jobs.__file__, planned.function, str(port), str(directory)]
         # With a rung in the user's own environment, the remedy would skip it.
         env = {name: value for name, value in os.environ.items() if not any(name in rung for rung in RUNGS)}
+        env |= {} if planned.rank is None else {"RANK": str(planned.rank)}
         job = subprocess.Popen(
-            command, env=env, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True
+            command,
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
         )
     stack.enter_context(job)
     stack.callback(job.kill)
