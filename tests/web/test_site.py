@@ -238,7 +238,7 @@ def test_a_failure_and_labels_are_on_the_pages_of_a_job_and_of_its_incident(flee
     for path in ("/jobs/vision/tokenize", "/incidents/vision/incident-5"):
         text = page(port, path).text
         facts = (
-            "Why it died out-of-memory",
+            "Failure out-of-memory",
             "Process 7 was killed at its limit",
             "Raise its limit.",
             "team=data",

@@ -12,7 +12,8 @@ const PATCHING = {
   morphStyle: "innerHTML",
   callbacks: {
     // A change to its options would close a menu that is open.
-    beforeNodeMorphed: (node) => !(node.tagName === "SELECT" && node === document.activeElement),
+    beforeNodeMorphed: (node, fresh) =>
+      !node.isEqualNode(fresh) && !(node.tagName === "SELECT" && node === document.activeElement),
     beforeAttributeUpdated: (name, element) => READERS_OWN[element.tagName] !== name,
   },
 };
