@@ -1,4 +1,4 @@
-"""The chart's page through a real port-forward, with `close_verdicts` on, and what another pod gets; and in Chromium."""
+"""The chart's page through a real port-forward, also in Chromium, and what another pod gets."""
 
 import json
 import re

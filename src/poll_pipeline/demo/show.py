@@ -58,7 +58,8 @@ def run_demo(*, as_json: bool, web: bool = False, listen: str | None = None) -> 
 
             page = stack.enter_context(serving_page(settings, listen))
         print(
-            f"{'Real' if web else 'Four real'} processes, judged with a window of {_WINDOW_SECONDS:g} s in place of 15 min.\n",
+            f"{'Real' if web else 'Four real'} processes, "
+            f"judged with a window of {_WINDOW_SECONDS:g} s in place of 15 min.\n",
             file=sys.stderr,
         )
         directory, port = (
