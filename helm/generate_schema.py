@@ -126,6 +126,7 @@ def _schema(kind: Type, *, variable: bool = False) -> Json:
         schema |= ({"minimum": 0} if kind.is_a(Duration) else {}) | kind.bounds
     if variable and (form in (None, _PATH) or (member and member.is_a(LabelName))):
         schema["type"] += ["number", "boolean"]
+        schema |= {"minimum": 0} if member and member.is_a(LabelName) else {}
     if variable or kind.optional:
         schema["type"].append("null")
     if form:

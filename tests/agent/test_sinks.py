@@ -161,6 +161,13 @@ def test_the_end_of_a_stall_goes_where_its_alarm_went():
     assert (len(vision.posts), rest.posts) == (2, [])
 
 
+def test_a_stall_whose_alarm_was_refused_gets_no_end():
+    with Receiver() as receiver:
+        receiver.status = 400
+        announce([STALL, at(20)], webhook_url=receiver.url)
+    assert [json.loads(post.body)["status"] for post in receiver.posts] == ["stalled"]
+
+
 ROUTE = {"name": "ml", "namespaces": ["ml"], "url": "http://127.0.0.1/hunter2"}
 
 

@@ -6,10 +6,12 @@ import socket
 import subprocess
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
+from poll_pipeline.agent.backlog import Backlog
 from poll_pipeline.agent.heartbeat import Heartbeat
 from poll_pipeline.agent.loop import Agent
 from poll_pipeline.agent.news import News
@@ -19,7 +21,7 @@ from poll_pipeline.kube.leases import LeaseName, read_lease
 from poll_pipeline.publishing.outbox import Outbox, close_all
 from poll_pipeline.settings import Settings
 from poll_pipeline.watching.history_store import HistoryStore
-from tests.agent.made_up import stuck
+from tests.agent.made_up import stuck, verdict
 from tests.agent.test_loop import Crashed, Scripted, running
 from tests.controller.rig import MadeUpApi
 from tests.support.formats import FORMATS, leaves
@@ -118,6 +120,21 @@ def test_a_message_on_disk_and_on_the_lease_is_sent_once_and_whole(tmp_path, hun
     with Receiver() as receiver, with_lease(api, Settings(webhook_url=receiver.url), tmp_path) as outputs:
         settle(outputs)
     assert [told["redacted"] for told in receiver.accepted("job")] == [False]
+
+
+def test_an_alarm_on_the_lease_arrives_before_its_end_on_disk(tmp_path):
+    api, alarm, end = MadeUpApi(), verdict("stalled", "deadlock"), verdict()
+    Heartbeat(api, LEASE, "agent", 3600).start(None, bool)
+    unsent = UnsentOnLease(api, LEASE, outbox := Outbox("test"))
+    unsent.add(News("webhook", "job", "1", alarm))
+    unsent.inherit("")
+    outbox.close(60)
+    Backlog(HistoryStore(tmp_path).directory).add(
+        News("webhook", "job", "2", replace(end, time=alarm.time + timedelta(seconds=1)))
+    )
+    with Receiver() as receiver, with_lease(api, Settings(webhook_url=receiver.url), tmp_path) as outputs:
+        settle(outputs)
+    assert [told["status"] for told in receiver.accepted("trainer")] == ["stalled", "running"]
 
 
 def noted(*messages):

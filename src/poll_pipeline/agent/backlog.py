@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Literal, TypeVar
 
 from pydantic import TypeAdapter
@@ -53,6 +54,7 @@ class Backlog:
         self._recalled: set[str] = set()
         # By subject and sink, the notification key of the last message that a predecessor left.
         self._told: dict[str, dict[str, str]] = {}
+        self._told_at: dict[tuple[str, str], datetime] = {}
         self._numbers = itertools.count()
         # When each ended, by the name of its file.
         self._deaths: dict[str, float] = {}
@@ -107,7 +109,9 @@ class Backlog:
 
     def _take_over(self, news: News) -> News:
         self._recalled.add(news.key)
-        if news.advisory is None:
+        about = news.subject, news.sink
+        if news.advisory is None and news.verdict.time >= self._told_at.setdefault(about, news.verdict.time):
+            self._told_at[about] = news.verdict.time
             self._told.setdefault(news.subject, {})[news.sink] = notification_key(news.verdict)
         if self._on_lease:
             self._on_lease.add(news)

@@ -9,8 +9,8 @@ from dataclasses import replace
 from poll_pipeline.agent.backlog import Backlog
 from poll_pipeline.agent.news import News
 from poll_pipeline.kube.client import ApiError, Kube
-from poll_pipeline.model.reasons import Reason, Trait, has_trait
-from poll_pipeline.publishing.changes import is_alarm
+from poll_pipeline.model.reasons import Trait, has_trait
+from poll_pipeline.publishing.changes import is_alarm, only_ends_an_alarm
 from poll_pipeline.publishing.handover import ALARM, FINISHED, StoredHandover, read_handovers
 from poll_pipeline.util.loops import Loop
 from poll_pipeline.verdict import STALLS, Status
@@ -112,7 +112,11 @@ class HeldNews:
         return self._interval if self._has_work.is_set() else 0.0
 
     def _release(self, news: News, backlog: Backlog) -> None:
-        if _ends_an_alarm(news) and _OPEN not in self.announced(news.subject):
+        if (
+            not news.advisory
+            and only_ends_an_alarm(news.verdict)
+            and _OPEN not in self.announced(news.subject)
+        ):
             # The alarm was the controller's, or there was none.
             backlog.settle(news)
             return
@@ -135,9 +139,3 @@ def _may_yet_be_covered(records: Sequence[StoredHandover] | None, news: News, no
         return now - at < _MAX_UNREADABLE_SECONDS
     live = (handover for handover, expires in records if now < expires)
     return any(handover.until < at or news.gang in handover.waiting for handover in live)
-
-
-def _ends_an_alarm(news: News) -> bool:
-    verdict = news.verdict
-    ending = verdict.status is Status.RUNNING or verdict.reason == Reason.DELETED
-    return ending and not (news.advisory or is_alarm(verdict))

@@ -1,14 +1,17 @@
 """The agent's loop: a tick of the watcher, and each verdict handed to its workload's reporter."""
 
+import heapq
 import itertools
 import logging
 import time
+from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from poll_pipeline.agent.backlog import Backlog
 from poll_pipeline.agent.heartbeat import Heartbeat
 from poll_pipeline.agent.metrics import VerdictCollector
+from poll_pipeline.agent.news import News
 from poll_pipeline.agent.notifier import OutputSet
 from poll_pipeline.agent.reporter import WorkloadReporter
 from poll_pipeline.agent.verdict_table import Row, VerdictTable
@@ -56,6 +59,8 @@ class Agent:
         self._ready = False
         self._ticks = itertools.count()
         self._backlog = Backlog(store.directory if store else None, outputs.unsent)
+        # They wait for those on the Lease, but not past the first tick.
+        self._from_disk = self._backlog.recall_news()
         self._take_over_backlog()
         if store and outputs.sinks.outboxes:
             store.directory.reserve_room()
@@ -85,6 +90,7 @@ class Agent:
         return max(0.0, due - time.monotonic())
 
     def tick(self) -> None:
+        self._resend()
         started, feed = time.monotonic(), self._targets.feed
         listed = feed is None or feed.synced
         for judged in self.watcher.tick():
@@ -115,7 +121,12 @@ class Agent:
 
     def take_over_unsent(self, text: str) -> None:
         """`text` has the messages that a predecessor left on the Lease. Any thread may call it."""
-        for news in self._backlog.recall_from_lease(text):
+        self._resend(self._backlog.recall_from_lease(text))
+
+    def _resend(self, from_lease: Sequence[News] = ()) -> None:
+        """An alarm may be only on the Lease and its end on disk, so the two lists are merged."""
+        from_disk, self._from_disk = self._from_disk, []
+        for news in heapq.merge(from_lease, from_disk, key=lambda news: news.verdict.time):
             self._outputs.send(news, self._backlog)
 
     def _vouched(self) -> frozenset[str]:
@@ -125,8 +136,8 @@ class Agent:
         return {r.verdict.workload.uid: r.gpus() for r in self._reporters.copy().values() if r.verdict}
 
     def _take_over_backlog(self) -> None:
-        for news in self._backlog.recall_news():
-            self._outputs.send(news, self._backlog)
+        if self._outputs.unsent is None:
+            self._resend()
         for death in self._backlog.recall_deaths():
             row = Row(death.verdict, death.owner, death.ended)
             self.table.add_death(row, counted=False)

@@ -53,6 +53,11 @@ def is_alarm(message: Verdict) -> bool:
     return message.status in (*STALLS, Status.DEAD) or message.failure is not None
 
 
+def only_ends_an_alarm(message: Verdict) -> bool:
+    """Whether it says nothing to a reader who missed the alarm."""
+    return (message.status is Status.RUNNING or message.reason == Reason.DELETED) and not is_alarm(message)
+
+
 def notification_key(verdict: Verdict) -> str:
     """An Event and the webhook tell of each change in this. It is stored, so its form must not change."""
     if verdict.status is Status.DEAD:

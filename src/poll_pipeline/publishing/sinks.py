@@ -1,9 +1,10 @@
 """Where messages go. Agents, the controller, `run` and `watch` all send theirs through `Sinks`."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Protocol
 
-from poll_pipeline.publishing.changes import is_alarm
+from poll_pipeline.publishing.changes import is_alarm, only_ends_an_alarm
 from poll_pipeline.publishing.outbox import Outbox
 from poll_pipeline.publishing.webhook import Webhook
 from poll_pipeline.settings import Settings
@@ -15,6 +16,13 @@ WEBHOOK = "webhook"
 class Sink(Protocol):
     def post(self, verdict: Verdict, delivery_id: str, advisory: str | None = None) -> None:
         """Deliver one message, or raise DeliveryError. With `verdict.gang`, it is about the whole gang."""
+
+
+@dataclass(slots=True)
+class _Stall:
+    # Where its alarm went. The end goes there too, even if the pod's labels have changed.
+    sink: str
+    heard: bool = False
 
 
 class Sinks:
@@ -33,8 +41,8 @@ class Sinks:
         if settings.webhook_url:
             self._sinks[WEBHOOK] = Webhook(settings.webhook_url, secret, body_format)
         self.outboxes = {name: Outbox(name) for name in self._sinks}
-        # By subject, the sink that heard of its stall. That one hears of the end too, if the labels have changed.
-        self._alarmed: dict[Hashable, str] = {}
+        # By subject, until the message that ends it.
+        self._stalls: dict[Hashable, _Stall] = {}
 
     def put(
         self,
@@ -50,19 +58,21 @@ class Sinks:
 
         `wanted` is asked before each attempt. `settled` is called once the message has arrived or is given up.
         """
-        name = self._route(verdict)
-        if not advisory:
-            alarmed = self._alarmed.pop(subject, name)
-            name = name if is_alarm(verdict) else alarmed
+        name, stall = self._route(verdict), None if advisory else self._stalls.pop(subject, None)
+        name = stall.sink if stall and not is_alarm(verdict) else name
         if name not in self._sinks:
             settled()
             return
-        if verdict.status in STALLS:
-            self._alarmed[subject] = name
+        if verdict.status in STALLS and not advisory:
+            stall = self._stalls[subject] = stall if stall and stall.sink == name else _Stall(name)
 
         def send() -> None:
-            if wanted():
+            # The alarm may have been refused, or pushed out of a full outbox.
+            pointless = stall and not stall.heard and only_ends_an_alarm(verdict)
+            if wanted() and not pointless:
                 self._sinks[name].post(verdict, delivery_id, advisory)
+            if stall:
+                stall.heard = True
 
         self.outboxes[name].put(subject, send, settled)
 
