@@ -152,7 +152,8 @@ class WorkloadReporter:
         joined = seconds(pod.status.get("startTime")) if pod and membership_of(pod) else None
         if recent or self.verdict:
             earlier = self._store.recall_series(self.source) if self._store and not self.verdict else None
-            self._table.put(Row(verdict, owner, self.ended, order, joined), earlier)
+            text = self.latest.history.errors.text if self.latest else ""
+            self._table.put(Row(verdict, owner, self.ended, order, joined, text), earlier)
         if recent and verdict.status is Status.DEAD and news != self._death:
             self._death = news
             death = Row(verdict, owner, self._end_of(verdict))

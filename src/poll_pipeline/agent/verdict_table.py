@@ -3,8 +3,9 @@
 import math
 import threading
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from poll_pipeline.model.errors import ErrorText
 from poll_pipeline.model.owners import owner_of as owner_of
 from poll_pipeline.model.ranking import worst_first
 from poll_pipeline.model.series import Floors, Series, SeriesRecorder
@@ -23,6 +24,8 @@ class Row:
     order: float = 0
     # When the pod started, if it looks like a gang's member. Only the controller knows if it is one.
     joined: float | None = None
+    # Of the error behind the verdict's failure.
+    error_text: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +87,11 @@ class VerdictTable:
         with self._lock:
             row = self._rows.get((namespace, pod))
         return row.verdict if row else None
+
+    def error_text(self, namespace: str, pod: str) -> ErrorText | None:
+        with self._lock:
+            row = self._rows.get((namespace, pod))
+        return ErrorText(row.verdict.workload.uid, row.error_text) if row else None
 
     def owners(self, verdict: Verdict) -> tuple[str, ...]:
         with self._lock:

@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 from urllib.parse import quote
 
 from pydantic import TypeAdapter
@@ -22,6 +22,7 @@ from poll_pipeline.controller.pods import SeenPod
 from poll_pipeline.daemon.controller_key import ControllerKey
 from poll_pipeline.kube.client import ApiError, Kube
 from poll_pipeline.kube.leases import Lease, LeaseName, list_leases
+from poll_pipeline.model.errors import MAX_ERROR_TEXT, ErrorText
 from poll_pipeline.model.pod import Pod
 from poll_pipeline.model.series import Series
 from poll_pipeline.settings import Settings
@@ -30,6 +31,8 @@ from poll_pipeline.verdict import Verdict, verdict_adapter
 
 _log = logging.getLogger(__name__)
 _VERDICTS, _SERIES = TypeAdapter(list[Verdict]), TypeAdapter(Series)
+_ERROR_TEXT = TypeAdapter(ErrorText)
+_AboutPod = TypeVar("_AboutPod", Series, ErrorText)
 _LARGEST_ANSWER = 64 << 20
 # Agents that are down hold a thread each until the timeout.
 _CALLERS = 32
@@ -95,7 +98,7 @@ class _Call(NamedTuple):
 
 
 class Agents:
-    """Only `confirm` and `series` wait for the network. Answers show in `listing` and `replies` as they come."""
+    """Only `confirm`, `series` and `error_text` wait for the network. Answers show in `listing` and `replies` as they come."""
 
     def __init__(self, kube: Kube, namespace: str, settings: Settings) -> None:
         self.namespace = namespace
@@ -154,15 +157,22 @@ class Agents:
         return verdict if is_about(verdict, pod) else None
 
     def series(self, pod: Pod) -> Series | None:
+        return self._about(pod, "series", _SERIES)
+
+    def error_text(self, pod: Pod) -> str | None:
+        found = self._about(pod, "errors", _ERROR_TEXT)
+        return found.text[:MAX_ERROR_TEXT] if found else None
+
+    def _about(self, pod: Pod, route: str, adapter: TypeAdapter[_AboutPod]) -> _AboutPod | None:
         """Asks the agent that the pod's annotation names. None if it is not trusted, or has none for this pod."""
         publication = pod.publication if isinstance(pod, SeenPod) else None
         if publication is None or not self.trusts(publication.agent):
             return None
         try:
-            series = _SERIES.validate_json(self._get(publication.agent.lease, _path("series", pod)))
+            found = adapter.validate_json(self._get(publication.agent.lease, _path(route, pod)))
         except (NoAnswerError, ValueError):
             return None
-        return series if series.uid == pod.uid else None
+        return found if found.uid == pod.uid else None
 
     def _call(self, agent: str, question: Question, *, routine: bool) -> None:
         callers = self._routine_callers if routine else self._news_callers

@@ -42,12 +42,14 @@ class IncidentReader:
 
     def whole(self, namespace: str, name: str) -> Incident | None:
         try:
-            return get_incident(self._kube, namespace, name)
+            found = get_incident(self._kube, namespace, name)
         except ApiError as error:
             # The name is one that no incident can have.
             if error.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
                 return None
             raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, self._describe(error)) from None
+        # The page is for whoever may get the pod, who may not be allowed its log.
+        return found and replace(found, error_text=None)
 
     def _describe(self, error: ApiError) -> str:
         if isinstance(error, IncidentsUnavailableError) and not self._enabled:
@@ -75,4 +77,4 @@ class IncidentReader:
 
 def _brief(incident: Incident) -> Incident:
     verdict = with_stacks_cut(replace(incident.verdict, evidence=Evidence()), 0)
-    return replace(incident, verdict=verdict, recovery=(), series=None)
+    return replace(incident, verdict=verdict, recovery=(), series=None, error_text=None)

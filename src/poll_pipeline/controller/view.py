@@ -79,6 +79,8 @@ class TaskContext:
     series: Callable[[Pod], Series | None] = lambda _: None
     # Of the pods that are watched.
     selector: str = ""
+    # The same for the text of the error behind its last failure.
+    error_text: Callable[[Pod], str | None] = lambda _: None
 
 
 # While the controller leads, each is called in turn once an interval, on a thread that serves nothing else.

@@ -17,6 +17,7 @@ from poll_pipeline.daemon.connections import ConnectionTable
 from poll_pipeline.daemon.controller_key import KEY_SCHEME
 from poll_pipeline.daemon.messages import Answer, Request, plain
 from poll_pipeline.daemon.verdict_routes import Verdicts, list_verdicts, one_verdict
+from poll_pipeline.model.errors import ErrorText
 from poll_pipeline.model.series import Series
 from poll_pipeline.model.stacks import Explanation
 from poll_pipeline.sources.background_probe import in_background
@@ -42,6 +43,8 @@ class Routes:
     series: Callable[[str, str], Series | None] | None = None
     # Answers every other path.
     page: Callable[[Request], Answer] | None = None
+    # The text of the error behind a pod's last failure. The right to get the pod is not enough for it.
+    error_text: Callable[[str, str], ErrorText | None] | None = None
 
     def __call__(self, request: Request) -> Answer:
         """Access is checked before a pod is looked up, so that a refusal does not tell whether it exists."""
@@ -62,6 +65,11 @@ class Routes:
                 self.gatekeeper.require(request, namespace, pod)
                 if explanation := self.look(namespace, pod):
                     return _versioned(explanation)
+            case ["errors", namespace, pod] if self.error_text:
+                if not self.gatekeeper.is_controller(request):
+                    return plain(HTTPStatus.FORBIDDEN, "Only the controller may ask for this.")
+                if text := self.error_text(namespace, pod):
+                    return _versioned(text)
             case ["healthz"]:
                 notes = (f"{name}: failed {count(n, 'time')} in a row" for name, n in failing_loops().items())
                 return plain(HTTPStatus.OK if self.healthy() else HTTPStatus.SERVICE_UNAVAILABLE, *notes)
@@ -72,7 +80,7 @@ class Routes:
         return plain(HTTPStatus.NOT_FOUND)
 
 
-def _versioned(found: Explanation | Series) -> Answer:
+def _versioned(found: Explanation | Series | ErrorText) -> Answer:
     text = json.dumps({"schema": 1, **asdict(found)}, separators=(",", ":"))
     return Answer(HTTPStatus.OK, f"{text}\n".encode(), _JSON)
 

@@ -9,6 +9,17 @@ from pydantic import Field
 from poll_pipeline.verdict import FailureKind, Frame
 
 
+MAX_ERROR_TEXT = 4000
+
+
+@dataclass(frozen=True, slots=True)
+class ErrorText:
+    """An agent's answer to its controller: the text of the error behind the pod's last failure."""
+
+    uid: str | None
+    text: str = field(repr=False)
+
+
 class Origin(StrEnum):
     # It ends its process.
     UNCAUGHT = "uncaught"

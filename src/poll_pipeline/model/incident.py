@@ -1,7 +1,7 @@
 """The record of one stall or death. It is stored: fields are only ever added."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cache
 from typing import Any
@@ -81,6 +81,8 @@ class Incident:
     gpu_changes: tuple[GpuChange, ...] = ()
     # A digest of what its pod runs, which a job that is submitted again keeps.
     program: str | None = None
+    # The first error as the log has it. It may hold secrets, so only those who may read the pod's log get it.
+    error_text: str | None = field(default=None, repr=False)
 
     @property
     def is_open(self) -> bool:

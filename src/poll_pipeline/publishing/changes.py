@@ -90,6 +90,7 @@ def annotation_key(verdict: Verdict) -> tuple[object, ...]:
         ranks and (ranks.settled_if, ranks.steps),
         verdict.evidence.peer_wait is not None,
         frozenset(verdict.labels.items()),
+        verdict.failure and (verdict.failure.kind, verdict.failure.error, verdict.failure.rank),
     )
 
 

@@ -16,7 +16,7 @@ TENANT_SETTINGS = frozenset(
         "log_globs", "output_globs", "ignore_log_patterns", "ignore_processes",
         "container", "pid_file", "match", "stacks", "sampling", "early_verdicts", "signals_off",
         "progress_pattern", "progress_timeout", "first_progress_timeout", "progress_end_pattern",
-        "failure_patterns", "learn_window",
+        "failure_patterns", "learn_window", "keep_error_text",
     }
 )  # fmt: skip
 # Annotations under the prefix that carry something other than a setting.

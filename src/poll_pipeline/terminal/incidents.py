@@ -54,6 +54,8 @@ def _sections(incident: Incident) -> Iterator[RenderableType]:
     yield _table(_facts(incident))
     sentences = [verdict.summary, incident.summary, verdict.remedy.text if verdict.remedy else ""]
     yield Text("\n".join(printable(sentence) for sentence in dict.fromkeys(sentences) if sentence))
+    if incident.error_text:
+        yield Text("\n".join(map(printable, incident.error_text.split("\n"))))
     if incident.stacks:
         yield render_stacks(incident.stacks, MOST_FRAMES)
     if sockets := verdict.evidence.sockets:

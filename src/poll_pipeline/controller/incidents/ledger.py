@@ -39,6 +39,9 @@ class TrackedIncident:
     # The uid of the pod whose series was last asked for, and how many more times it may be.
     series_of: str | None = None
     series_tries: int = 0
+    # The same for the text of an error, by the pod's uid and the failure's time.
+    text_of: tuple[str | None, datetime] | None = None
+    text_tries: int = 0
 
 
 class Ledger:

@@ -8,6 +8,7 @@ from poll_pipeline.controller.bill.biller import Biller
 from poll_pipeline.controller.incidents.archive import Archive, Retention
 from poll_pipeline.controller.incidents.gang_news import GangNews
 from poll_pipeline.controller.incidents.labels import with_labels
+from poll_pipeline.controller.incidents.error_texts import add_error_text
 from poll_pipeline.controller.incidents.ledger import Ledger, TrackedIncident
 from poll_pipeline.controller.view import FleetView, TaskContext
 from poll_pipeline.kube.client import ApiError
@@ -47,6 +48,8 @@ class IncidentTask:
             if archive:
                 # Agents that are slow to answer must not hold up the round. The rest are asked in the next.
                 if time.time() - now < self._context.settings.interval:
+                    if self._context.settings.keep_error_text:
+                        add_error_text(entry, self._context.error_text)
                     self._add_series(entry)
                 if archive.save(entry, now) and len(unwritten) < _MOST_UNWRITTEN:
                     unwritten.add(entry)

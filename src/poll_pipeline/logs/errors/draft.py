@@ -3,11 +3,10 @@
 from dataclasses import dataclass, field
 
 from poll_pipeline.logs.errors.known import KILLED_WORKER, WRAPPER, classify, signal_number
-from poll_pipeline.model.errors import LoggedError, Origin, Position
+from poll_pipeline.model.errors import MAX_ERROR_TEXT, LoggedError, Origin, Position
 from poll_pipeline.model.signal_names import CRASHES
 from poll_pipeline.verdict import FailureKind, Frame
 
-MAX_TEXT = 4000
 _MAX_TEXT_LINE, _MAX_TEXT_LINES = 500, 200
 
 
@@ -82,7 +81,7 @@ def keep_line(lines: list[str], line: str) -> None:
 
 def _bounded(lines: list[str]) -> str:
     text = "\n".join(lines).strip("\n")
-    if len(text) <= MAX_TEXT:
+    if len(text) <= MAX_ERROR_TEXT:
         return text
-    head, tail = text[: MAX_TEXT // 4], text[-(MAX_TEXT * 3 // 4 - 3) :]
+    head, tail = text[: MAX_ERROR_TEXT // 4], text[-(MAX_ERROR_TEXT * 3 // 4 - 3) :]
     return "\n".join((head.rpartition("\n")[0], "…", tail.partition("\n")[2]))
