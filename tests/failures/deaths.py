@@ -77,3 +77,24 @@ class Container:
 
     def _stamp(self):
         return datetime.fromtimestamp(BOOTED + self.clock, UTC).strftime("%Y-%m-%dT%H:%M:%S.%f000Z")
+
+
+def captured(name):
+    return (CAPTURED / f"{name}.txt").read_bytes().decode()
+
+
+def steps(first, last):
+    return "".join(f"step {step} loss 0.5\n" for step in range(first, last + 1))
+
+
+def traceback(error, function="decode", prefix="", file="data.py"):
+    text = (
+        'Traceback (most recent call last):\n  File "/app/train.py", line 9, in <module>\n    main()\n'
+        f'  File "/app/{file}", line 41, in {function}\n    work()\n{error}'
+    )
+    return "".join(f"{prefix}{line}\n" for line in text.split("\n"))
+
+
+def outline(verdict):
+    failure = verdict.failure
+    return f"{failure.kind} {failure.error} {failure.frame and failure.frame.function} {failure.rank}"

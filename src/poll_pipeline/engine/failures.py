@@ -1,5 +1,6 @@
 """Says why a job died: makes a `Failure` of its first error and its exit, with the remedy for its kind."""
 
+import math
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -40,6 +41,8 @@ def follow_errors(history: History, sample: Sample, settings: Settings) -> Histo
         if errors.errors and not history.main_ended:
             has_steps = history.steps.step is not None
             errors = errors.outlived(sample.time, worked, settings.stall_after, has_steps=has_steps)
+        if history.main_ended and errors.ended_at is None:
+            errors = replace(errors, ended_at=sample.time - (readings.clock - _last_sign_of_life(history, readings)))
         if (memory := errors.memory.observe(readings, sample.time)) != errors.memory:
             errors = replace(errors, memory=memory)
     if (last := sample.last_lines) and sample.lifecycle.exit:
@@ -53,12 +56,19 @@ def follow_errors(history: History, sample: Sample, settings: Settings) -> Histo
     return history if errors is history.errors else replace(history, errors=errors)
 
 
+def _last_sign_of_life(history: History, readings: Readings) -> float:
+    """On the tick that finds the main process gone: its last line, or the tick before."""
+    signs = (history.logs.written_at, history.elapsed and readings.clock - history.elapsed)
+    return max(filter(None, signs), default=readings.clock)
+
+
 def _with_last_lines(
     errors: ErrorMemory, last: LastLines, sample: Sample, settings: Settings, worked: float
 ) -> ErrorMemory:
     ended = sample.time - last.age
     errors = errors.observe(last.logs, sample.time, worked)
-    errors = errors.outlived(ended, worked, settings.stall_after, has_steps=True)
+    # Of a container that was never seen to run, all the time counts as work.
+    errors = errors.outlived(ended, worked or math.inf, settings.stall_after, has_steps=True)
     memory = replace(errors.memory, limit=errors.memory.limit or last.memory_limit)
     return replace(errors, memory=memory, ended_at=ended, last_positions=last.positions)
 
@@ -96,9 +106,10 @@ def with_failure(history: History, sample: Sample, finding: Finding) -> tuple[Hi
             history, errors=replace(errors, death=None, ended_at=None)
         ) if errors.death else history, finding
     ending, ended_at = sample.lifecycle.exit or history.main_exit, errors.ended_at or sample.time
-    failure, first = failure_of(history, ended_at, ending), errors.first(ending)
+    errors = replace(errors, ended_at=ended_at)
+    failure, first = failure_of(replace(history, errors=errors), ended_at, ending), errors.first(ending)
     error = first.error if first else None
-    errors = replace(errors, death=failure, ended_at=ended_at, text=error.text if error else "")
+    errors = replace(errors, death=failure, text=error.text if error else "")
     if ending is None and error is None:
         return replace(history, errors=errors), finding
     said = describe_exit(ending) if ending else None

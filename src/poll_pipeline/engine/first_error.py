@@ -7,14 +7,12 @@ from pydantic import Field
 
 from poll_pipeline.engine import spans
 from poll_pipeline.engine.memory_use import MemoryUse
-from poll_pipeline.model.errors import LoggedError, Origin, Position
+from poll_pipeline.model.errors import LoggedError, Origin, Position, most_telling
 from poll_pipeline.model.sample import Logs
 from poll_pipeline.model.signal_names import SIGNALS
 from poll_pipeline.model.steps import Count, CounterKind
 from poll_pipeline.verdict import Exit, Failure, FailureKind
 
-# The first and the last so many are kept.
-_MAX_ERRORS = 12
 # Two streams can overtake each other, and a process can crash while it ends.
 _SAME_MOMENT = 3.0
 # The other ranks go on until their launcher has stopped them. torchrun gives them 30 s.
@@ -38,6 +36,10 @@ class SeenError:
     def only_ended(self) -> bool:
         """A launcher tells of a process's end, and quotes no exception."""
         return self.error.origin is Origin.LAUNCHER and self.error.type is None
+
+    @property
+    def of_a_rank(self) -> bool:
+        return self.error.rank is not None or self.error.local_rank is not None or self.error.is_echo
 
     @property
     def crashed(self) -> bool:
@@ -77,8 +79,7 @@ class ErrorMemory:
         )
         counts = [count for log in logs.steps for count in log.counts]
         errors = [seen for seen in _of_the_last_run(errors) if not _stepped_on(seen, counts, time)]
-        del errors[_MAX_ERRORS:-_MAX_ERRORS]
-        return replace(self, errors=tuple(errors))
+        return replace(self, errors=tuple(known[error.id] for error in most_telling([s.error for s in errors])))
 
     def outlived(self, time: float, worked: float, window: float, *, has_steps: bool) -> "ErrorMemory":
         """Forget the errors that a job which is alive at `time` has left behind."""
@@ -86,8 +87,9 @@ class ErrorMemory:
         def stands(seen: SeenError) -> bool:
             if seen.error.origin is Origin.CAUGHT and not seen.error.is_echo:
                 return time - seen.time <= max(_SAME_MOMENT, min(_SHUTDOWN, spans.recent(window)))
+            since = min(time - seen.time, worked - seen.worked)
             # Ranks that wait for a dead one spin, which looks like work.
-            return has_steps or worked - seen.worked <= max(_SHUTDOWN, 2 * window)
+            return since <= _SHUTDOWN or (seen.of_a_rank and (has_steps or since <= 2 * window))
 
         errors = tuple(filter(stands, self.errors))
         return self if len(errors) == len(self.errors) else replace(self, errors=errors)
@@ -99,13 +101,15 @@ class ErrorMemory:
         """
         logged = [seen for seen in self.errors if not seen.only_ended]
         ended = [seen for seen in self.errors if seen.only_ended]
-        cause = _first_cause([seen for seen in logged if not seen.error.is_echo])
-        crash = next((seen for seen in ended if seen.crashed), None)
+        echoes = [seen for seen in logged if seen.error.is_echo and seen.error.origin is Origin.UNCAUGHT]
+        own = [seen for seen in self.errors if not (seen.error.is_echo or _follows_an_echo(seen, echoes))]
+        cause = _first_cause([seen for seen in own if not (seen.only_ended or _is_bystander(seen, echoes, ended))])
+        crash = next((seen for seen in own if seen.only_ended and seen.crashed), None)
         if crash and not (cause and _led_to(cause, crash)):
             cause = crash
         silent = next((seen for seen in ended if _ended_silently(seen, logged)), None)
-        first = cause or silent or next(iter(logged), None) or next(iter(ended), None)
-        if first is None or (ending and not _explains(first, ending)):
+        first = cause or silent or next(iter(echoes or logged or ended), None)
+        if first is None or (ending and not _explains(first, ending, self.ended_at)):
             return None
         return _with_rank(first, ended)
 
@@ -133,10 +137,7 @@ def _stepped_on(seen: SeenError, counts: list[Count], time: float) -> bool:
     if error.origin is Origin.CAUGHT:
         grace = -_SAME_MOMENT
     else:
-        one_of_many = (
-            error.origin is Origin.LAUNCHER or error.rank is not None or error.local_rank is not None
-        )
-        grace = _SHUTDOWN if one_of_many else _SAME_MOMENT
+        grace = _SHUTDOWN if seen.of_a_rank or error.origin is Origin.LAUNCHER else _SAME_MOMENT
     later = [count for count in counts if time - count.age - seen.time > grace]
     if not error.positions:
         return any(count.kind >= CounterKind.EPOCH and count.rises > 1 for count in later)
@@ -176,13 +177,9 @@ def _replaces(later: SeenError, earlier: SeenError) -> bool:
             if same
             else new.origin is Origin.UNCAUGHT or gap > _SAME_MOMENT
         )
-    # A process has only one error that ends it.
-    return (
-        old.rank == new.rank
-        and new.origin is Origin.UNCAUGHT
-        and gap > _SAME_MOMENT
-        and new.signal != SIGNALS["SIGABRT"]
-    )
+    # A process has only one error that ends it, though it may abort some time after.
+    again = new.origin is Origin.UNCAUGHT and old.rank == new.rank and new.signal != SIGNALS["SIGABRT"]
+    return again and gap > _SAME_MOMENT
 
 
 def _same_process(one: LoggedError, other: LoggedError) -> bool | None:
@@ -191,6 +188,18 @@ def _same_process(one: LoggedError, other: LoggedError) -> bool | None:
         if mine is not None and theirs is not None:
             return mine == theirs
     return None
+
+
+def _follows_an_echo(seen: SeenError, echoes: list[SeenError]) -> bool:
+    """A rank that has lost its peers often fails again as it shuts down."""
+    return any(echo.time < seen.time and _same_process(echo.error, seen.error) for echo in echoes)
+
+
+def _is_bystander(seen: SeenError, echoes: list[SeenError], ended: list[SeenError]) -> bool:
+    """An error that was caught, some time before every process that failed had failed of an echo."""
+    if seen.error.origin is not Origin.CAUGHT or seen.error.kind not in _VAGUE or not echoes:
+        return False
+    return echoes[0].time - seen.time > _SAME_MOMENT and not any(_ended_silently(one, echoes) for one in ended)
 
 
 def _led_to(cause: SeenError, crash: SeenError) -> bool:
@@ -212,12 +221,14 @@ def _ended_silently(report: SeenError, logged: list[SeenError]) -> bool:
     return True not in mine and (None not in mine or error.exit_code != 1)
 
 
-def _explains(first: SeenError, ending: Exit) -> bool:
-    """An error that Python printed does not end a process with a signal, nor by itself with another code than 1."""
+def _explains(first: SeenError, ending: Exit, ended_at: float | None) -> bool:
+    """An exception that ends a lone process does so with code 1. A handler that picks another does so at once."""
     error = first.error
-    if ending.signal in (None, error.signal, *_FOLLOWING_SIGNALS) or error.origin is Origin.LAUNCHER:
+    if error.origin is Origin.LAUNCHER or error.is_echo or error.kind not in _VAGUE:
         return True
-    return error.is_echo or error.kind not in _VAGUE
+    if ending.signal:
+        return ending.signal in (error.signal, *_FOLLOWING_SIGNALS)
+    return ending.code == 1 or first.of_a_rank or (ended_at or first.time) - first.time <= _SAME_MOMENT
 
 
 def _with_rank(first: SeenError, ended: list[SeenError]) -> SeenError:

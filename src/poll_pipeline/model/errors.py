@@ -1,5 +1,7 @@
 """The errors in a stretch of log. What is stored of one holds no text of the log."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Annotated, NamedTuple
@@ -10,6 +12,7 @@ from poll_pipeline.verdict import FailureKind, Frame
 
 
 MAX_ERROR_TEXT = 4000
+_MAX_OF_A_SORT = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,3 +66,12 @@ class LoggedError:
     def is_echo(self) -> bool:
         """It points at somebody else, as a closed connection to a peer or a collective's timeout does."""
         return self.kind in (FailureKind.PEER, FailureKind.HANG)
+
+
+def most_telling(errors: Sequence[LoggedError]) -> list[LoggedError]:
+    """The first and the last few of each sort, so that a crowd of echoes does not push out their cause."""
+    sorts: dict[tuple[Origin, bool], list[int]] = defaultdict(list)
+    for index, error in enumerate(errors):
+        sorts[error.origin, error.is_echo].append(index)
+    kept = {index for indexes in sorts.values() for index in (*indexes[:_MAX_OF_A_SORT], *indexes[-_MAX_OF_A_SORT:])}
+    return [errors[index] for index in sorted(kept)]

@@ -7,6 +7,8 @@ from poll_pipeline.model.errors import Origin
 from poll_pipeline.model.signal_names import SIGNALS
 from poll_pipeline.verdict import FailureKind
 
+_MAX_MESSAGE = 2000
+
 
 class KnownError(NamedTuple):
     """`pattern` is searched in `Type: message`. `words` say what it means, and `remedy` replaces its kind's."""
@@ -23,7 +25,7 @@ def _row(name: str, kind: str, words: str, *patterns: str, remedy: str | None = 
 
 
 # Only these types carry a collective library's errors. The same words in a download's error mean something else.
-_COLLECTIVE = r"^(?:RuntimeError|Dist\w+|c10d?::\w+|std::runtime_error|gloo::\w+|\w+RuntimeError|.*NCCL).*"
+_COLLECTIVE = r"^(?=\w*RuntimeError|Dist|c10d?::|std::runtime_error|gloo::|.*NCCL).*"
 
 # The first row that matches holds. An exception that matches none is a fault of the code.
 KNOWN_ERRORS = (
@@ -88,7 +90,7 @@ KNOWN_ERRORS = (
         "peer-missing", "peer", "another rank never joined",
         r"^RendezvousTimeoutError|waiting for clients|Timed out initializing process group",
     ),
-    _row("stopped", "peer", "it was told to stop", r"^SignalException"),
+    _row("stopped", "peer", "it was told to stop", r"^SignalException|is killed by signal: Terminated"),
     _row("interrupted", "unknown", "", r"^KeyboardInterrupt"),
     _row(
         "connection", "network", "a connection failed",
@@ -98,16 +100,23 @@ KNOWN_ERRORS = (
         r"failure in name resolution|Network is unreachable|No route to host|Connection timed out",
         r"^TimeoutError: (?:The read operation )?timed out|\b(?:50[0234] Server Error|HTTP Error 50[0234])",
     ),
+    _row("unclear", "unknown", "", r"^(?:c10::)?Dist(?:Backend|Store)?Error(?!.*nvalid)",
+         r"CUDA error: (?:unknown|unspecified)"),
 )  # fmt: skip
 BY_NAME = {row.name: row for row in KNOWN_ERRORS}
 
 # An error that only carries another, whose traceback follows it.
 WRAPPER = re.compile(
-    r"^(?:(?:Base)?ExceptionGroup|ProcessRaisedException|RayTaskError|RayActorError|ActorDiedError)"
+    r"^(?:(?:Base)?ExceptionGroup|ProcessRaisedException|RayTaskError|RayActorError|ActorDiedError|WorkerGroupError)"
     r"|^\w+: Caught \w+ in (?:DataLoader worker|pin memory thread|replica)"
 )
 # A launcher's own exception, which says only that one of its processes failed.
-LAUNCHER_ERROR = re.compile(r"ChildFailedError|ProcessExitedException|CalledProcessError|TrainingFailedError")
+LAUNCHER_ERRORS = ("ChildFailedError", "ProcessExitedException", "CalledProcessError", "TrainingFailedError")
+# How mp.spawn and Ray Train say whose traceback they quote.
+QUOTED_RANK = re.compile(
+    r"-- Process (?P<local>\d{1,4}) terminated with the following|\[Rank (?P<rank>\d{1,7})[\d,]* Error"
+)
+CPP_THROW = re.compile(r"terminate called after throwing an instance of '([\w:]*)'?")
 # The messages of these types go on for several lines.
 LONG_MESSAGE = re.compile(r"(?:Runtime|Dist\w+|Accelerator|Internal|OutOfMemory)Error$|::")
 # Python ignores what follows, or prints it on request.
@@ -131,7 +140,7 @@ _CODE = r"(?P<code>-?\d{1,3})\b"
 class KnownLine(NamedTuple):
     """A line that tells of an error without a traceback. Only one that has a `needle` is tried.
 
-    The pattern's groups are `type`, `signal`, `code`, `rank`, `local` (the local rank) and `pid`.
+    The pattern's groups are `what` (a C++ exception's message), `signal`, `code`, `rank`, `local` (the local rank) and `pid`.
     """
 
     needles: tuple[str, ...]
@@ -173,13 +182,11 @@ KNOWN_LINES = (
     _line("launcher", rf"^{_SIGNAL}(?: \(core dumped\))?$", "Killed", "Segmentation", "core dumped"),
     _line("uncaught", rf"Fatal Python error: {_SIGNAL}", "Fatal Python"),
     _line("uncaught", rf"Caught signal \d+ \({_SIGNAL}", "Caught signal"),
-    _line(
-        "uncaught", r"terminate called after throwing an instance of '(?P<type>[\w:]+)", "terminate called"
-    ),
+    _line("uncaught", r"(?P<what>what\(\): )", "what():"),
     _line("uncaught", r"(?:\[Rank (?P<rank>\d+)\] )?Watchdog caught collective", "Watchdog caught"),
     _line(
         "uncaught",
-        r"(?:Rank (?P<rank>\d+)\] )?(?:Process group|ProcessGroupNCCL's) watchdog",
+        r"(?:Rank (?P<rank>\d+)\] )?(?:Process group|NCCL|ProcessGroupNCCL's) watchdog",
         "watchdog ",
         if_known=True,
     ),
@@ -208,7 +215,7 @@ NEEDLES = tuple(
         for needle in (
             "Traceback",
             'File "',
-            "closing signal",
+            "closing signal", "terminate called",
             *(n for row in KNOWN_LINES for n in row.needles),
         )
     )
@@ -216,7 +223,7 @@ NEEDLES = tuple(
 
 
 def classify(type_name: str | None, message: str) -> KnownError | None:
-    text = f"{type_name}: {message}" if type_name else message
+    text = (f"{type_name}: {message}" if type_name else message)[:_MAX_MESSAGE]
     return next((row for row in KNOWN_ERRORS if row.pattern.search(text)), None)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from poll_pipeline.parsers.log_text import without_colours
+from poll_pipeline.util.formatting import shorten
 from poll_pipeline.verdict import Frame
 
 _MAX_LINE = 2000
@@ -39,7 +40,8 @@ _TYPE_ENDING = re.compile(
     r"_?(?:[A-Z][A-Za-z]*\d{0,3})?[A-Za-z]*(?:Error|Exception|ExceptionGroup|Interrupt|Exit|Warning|Timeout|Iteration)"
 )
 _CLASS_NAME = re.compile(r"_?(?:[A-Z]{1,5}[a-z]{2,}){1,6}|[a-z]*(?:error|timeout)")
-_CPP_TYPE = re.compile(r"(?:\w{1,30}::){1,4}\w{1,40}")
+# Several processes may have printed it at once.
+_CPP_TYPE = re.compile(r"((?:\w{1,30}::){1,4}?\w{1,40}?)\1*(?:terminate)?")
 
 
 class Line(NamedTuple):
@@ -60,12 +62,13 @@ class TracedFrame(NamedTuple):
 
 
 def split_writers(text: str) -> Iterator[Line]:
-    text = without_colours(text[:_MAX_LINE]).rstrip()
+    # A launcher puts the exit code after the whole command line.
+    text = without_colours(shorten(text, _MAX_LINE)).rstrip()
     for part in _GLUED.split(text) if "]:" in text else (text,):
         end, rank, local = 0, None, None
         while tag := _LEADING_TAG.match(part, end):
             end = tag.end()
-            rank, local = tag["rank"] or tag["mpi"] or rank, tag["local"] or local
+            rank, local = tag["rank"] or tag["mpi"] or tag["task"] or rank, tag["local"] or local
         if part:
             body = _REPEATED.sub("", part[end:]) if end else part
             yield Line(part[:end].strip(), int(rank) if rank else None, int(local) if local else None, body)
@@ -100,11 +103,12 @@ def exception_in(body: str, raised: str, *, follows_frame: bool) -> tuple[str, s
     if not found or _TOKEN.search(name := found[2]):
         return None
     # Another process's `Epoch: 3` may come between the frames and the exception.
-    plausible = found[1] or f"raise {name}" in raised or (follows_frame and name[1:] != name[1:].lower())
-    if _TYPE_ENDING.fullmatch(name) or (plausible and _CLASS_NAME.fullmatch(name)):
+    plausible = found[1] or (follows_frame and found[4] and name[1:] != name[1:].lower())
+    if _TYPE_ENDING.fullmatch(name) or f"raise {name}(" in raised or (plausible and _CLASS_NAME.fullmatch(name)):
         return name, (found[4] or "").strip()
     return None
 
 
-def cpp_type(name: str | None) -> str | None:
-    return name if name and _CPP_TYPE.fullmatch(name) and not _TOKEN.search(name) else None
+def cpp_type(name: str) -> str | None:
+    found = _CPP_TYPE.fullmatch(name[:200])
+    return found[1] if found and not _TOKEN.search(found[1]) else None

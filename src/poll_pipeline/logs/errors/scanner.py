@@ -18,15 +18,15 @@ from poll_pipeline.logs.errors.lines import (
     split_writers,
 )
 from poll_pipeline.logs.reading import read_steps
-from poll_pipeline.model.errors import LoggedError, Origin, Position
+from poll_pipeline.model.errors import LoggedError, Origin, Position, most_telling
 from poll_pipeline.model.steps import CounterKind, LogSteps
 from poll_pipeline.parsers.log_text import split_lines
 from poll_pipeline.settings import Settings
 from poll_pipeline.verdict import Frame
 
-_MAX_WRITERS, _MAX_FRAMES, _MAX_LINKS = 64, 400, 8
-# Of one read, so many of the first errors and of the last are given.
-_MAX_ERRORS = 12
+_MAX_WRITERS, _MAX_FRAMES, _MAX_LINKS = 256, 400, 8
+# Of one read, so many of the first errors and of the last are classified.
+_MAX_ERRORS = 64
 # Lines are taken apart only this far behind one that has a needle.
 _REACH_LINES = 40
 # Of each read, only the first and the last so many such lines are. A job may print tracebacks without end.
@@ -36,7 +36,6 @@ _CONTEXT_LINES, _CONTEXT_BYTES, _MAX_POSITIONS = 60, 16 << 10, 3
 _NEEDLE = re.compile("|".join(re.escape(needle.decode()) for needle in known.NEEDLES))
 _HEADER = "Traceback (most recent call last)"
 _GROUP_MARGIN = re.compile(r" *[|+] ")
-_SPAWNED = re.compile(r"-- Process (\d{1,4}) terminated with the following error")
 # A traceback that starts in one of these has gone through the whole program.
 _OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap")
 
@@ -77,6 +76,8 @@ class ErrorScanner:
         self._stopped_pids: deque[str] = deque(maxlen=_MAX_WRITERS)
         # The rank and local rank of the entry of torchrun's summary that is being read.
         self._entry: tuple[int, int] | None = None
+        # The type of the C++ exception whose message is still to come.
+        self._thrown: str | None = None
         self._changed: dict[int, Draft] = {}
         self._moment, self._serial = 0.0, 0
         self._settings: Settings
@@ -102,7 +103,7 @@ class ErrorScanner:
         self._scan(self._lines(parts))
         changed, self._changed = list(self._changed.values()), {}
         del changed[_MAX_ERRORS:-_MAX_ERRORS]
-        return tuple(draft.finished(now, with_text=settings.keep_error_text) for draft in changed)
+        return tuple(most_telling([draft.finished(now, with_text=settings.keep_error_text) for draft in changed]))
 
     def _lines(self, parts: Sequence[tuple[float, bytes]]) -> list[tuple[float, str, bool]]:
         """Each line with its time, and whether it is within reach of a needle."""
@@ -132,11 +133,10 @@ class ErrorScanner:
 
     def _take(self, line: Line) -> bool:
         """Whether the line is part of an error."""
-        if line.writer not in self._writers:
-            if len(self._writers) >= _MAX_WRITERS:
-                return False
-            self._writers[line.writer] = _Writer(last=self._context[-1] if self._context else "")
-        writer = self._writers[line.writer]
+        writer = self._writers.pop(line.writer, None) or _Writer(last=self._context[-1] if self._context else "")
+        self._writers[line.writer] = writer
+        if len(self._writers) > _MAX_WRITERS:
+            del self._writers[next(iter(self._writers))]
         taken = (
             self._in_traceback(writer, line) or self._known_line(writer, line) or self._goes_on(writer, line)
         )
@@ -145,7 +145,7 @@ class ErrorScanner:
 
     def _in_traceback(self, writer: _Writer, line: Line) -> bool:
         body, frames = line.body, frames_in(line.body)
-        if frames and writer.draft and writer.draft.signal and "line" in body and ", in " not in body:
+        if frames and writer.draft and writer.draft.signal and ", in " not in body:
             # faulthandler lists the innermost frame first, and the thread that crashed among the others.
             link = writer.draft.links[0]
             link.frame = link.frame or (frames[0].frame if writer.chained else None)
@@ -181,24 +181,21 @@ class ErrorScanner:
     def _end(self, writer: _Writer, line: Line, link: Link) -> None:
         writer.open -= 1
         whole = any(frame.function in _OUTERMOST for frame in writer.frames[:1])
-        if not (writer.chained and writer.draft):
-            writer.draft = None
-            if known.HARMLESS.search(writer.preface):
-                return
-            writer.draft = self._draft(line, Origin.CAUGHT)
-        draft = writer.draft
-        if self._entry or (known.LAUNCHER_ERROR.match(link.type or "") and _is_the_launchers(link)):
-            draft.origin = Origin.LAUNCHER
-            link = link if self._entry else Link(None, "")
-        elif whole and (draft.links or not known.HANDLED.search(writer.preface)):
+        lines, writer.lines = writer.lines, writer.lines[:-1] if writer.open else []
+        draft = writer.draft if writer.chained else None
+        writer.draft, writer.chained, writer.message_lines = None, False, 0
+        if _is_the_launchers(link):
+            self._known_line(writer, line)
+            return
+        if draft is None and known.HARMLESS.search(writer.preface):
+            return
+        draft = draft or self._draft(line, Origin.LAUNCHER if self._entry else Origin.CAUGHT)
+        if whole and not self._entry and (draft.links or not known.HANDLED.search(writer.preface)):
             draft.origin = Origin.UNCAUGHT
         draft.links = [*draft.links, link][:_MAX_LINKS]
-        for text in writer.lines:
+        for text in lines:
             self._extend(draft, text)
-        writer.lines, writer.chained = writer.lines[:-1] if writer.open else [], link.is_wrapper
-        writer.message_lines = _MESSAGE_LINES
-        if draft.origin is Origin.LAUNCHER:
-            self._known_line(writer, line)
+        writer.draft, writer.chained, writer.message_lines = draft, link.is_wrapper, _MESSAGE_LINES
 
     def _known_line(self, writer: _Writer, line: Line) -> bool:
         body = line.body
@@ -208,6 +205,9 @@ class ErrorScanner:
             self._entry = None
         if not _NEEDLE.search(body):
             return False
+        if thrown := known.CPP_THROW.search(body):
+            self._thrown = cpp_type(thrown[1]) or self._thrown
+            return True
         self._stopped_pids.extend(known.STOPPED_BY_LAUNCHER.findall(body))
         for row in known.KNOWN_LINES:
             found = any(needle in body for needle in row.needles) and row.pattern.search(body)
@@ -228,10 +228,11 @@ class ErrorScanner:
         draft.local_rank = numbers.get("local", draft.local_rank)
         draft.signal = -code if code < 0 else known.signal_number(groups.get("signal"))
         draft.exit_code = code if code > 0 else None
-        draft.links = [Link(cpp_type(groups.get("type")), "" if row.origin is Origin.LAUNCHER else line.body)]
+        thrown = (self._thrown or "std::exception") if groups.get("what") else None
+        draft.links = [Link(thrown, "" if row.origin is Origin.LAUNCHER else line.body)]
         self._extend(draft, line.body)
         writer.draft, writer.chained = draft, False
-        writer.message_lines = _MESSAGE_LINES if groups.get("type") else 0
+        writer.message_lines = _MESSAGE_LINES if thrown else 0
         return True
 
     def _goes_on(self, writer: _Writer, line: Line) -> bool:
@@ -243,8 +244,9 @@ class ErrorScanner:
             writer.chained = body.startswith("Current")
         elif known.CHAINED.search(body):
             writer.chained, writer.message_lines = True, 0
-        elif spawned := _SPAWNED.search(body):
-            draft.local_rank = int(spawned[1])
+        elif writer.chained and (quoted := known.QUOTED_RANK.search(body)):
+            draft.local_rank = int(quoted["local"]) if quoted["local"] else draft.local_rank
+            draft.rank = int(quoted["rank"]) if quoted["rank"] else draft.rank
         elif writer.message_lines:
             writer.message_lines -= 1
             link = draft.links[-1]
@@ -290,7 +292,7 @@ def _without_margin(body: str, margin: int) -> str:
 
 def _is_the_launchers(link: Link) -> bool:
     """A command that the job's own code ran, and that failed, is an error of that code."""
-    return link.type != "CalledProcessError" or link.frame is None
+    return link.type in known.LAUNCHER_ERRORS and (link.type != "CalledProcessError" or link.frame is None)
 
 
 def _own_frame(writer: _Writer) -> Frame | None:

@@ -50,6 +50,8 @@ class FileSignals:
         self._scanner = ErrorScanner()
         self._started: set[object] = set()
         self._clock_jumped = False
+        # The answer that this tick gets is to an earlier tick's question.
+        self._behind = False
 
     def start(self, listing: Listing, scope: Mapping[int, Stat], settings: Settings) -> None:
         cursor = self._cursor
@@ -57,6 +59,7 @@ class FileSignals:
         self._clock_jumped = abs(boot_time - (cursor.boot_time or boot_time)) > _CLOCK_JUMP_SECONDS
         cursor.boot_time = boot_time
         self._started = set()
+        self._behind = self._log_files.in_flight or self._container_log.in_flight
         own_logs = cursor.job.log_paths if cursor.job else ()
         job_start = cursor.job.start if cursor.job else None
         if Signal.LOGS not in settings.signals_off:
@@ -112,6 +115,14 @@ class FileSignals:
             parts.append(from_stream.logs if isinstance(from_stream, StreamLogs) else from_stream)
         logs = combine(parts)
         return replace(logs, age=None) if logs and self._clock_jumped else logs
+
+    def collect_last_logs(self, listing: Listing, scope: Mapping[int, Stat], settings: Settings) -> Logs | None:
+        """The job has ended, and this tick may be its last. So a slow read is worth waiting for."""
+        logs = self.collect_logs(settings.probe_timeout, settings.probe_timeout)
+        if self._behind and logs and not logs.unreadable:
+            self.start(listing, scope, settings)
+            return combine([logs, self.collect_logs(settings.probe_timeout, settings.probe_timeout)])
+        return logs
 
     def collect_outputs(self, wait_seconds: float, timeout: float) -> Outputs | Unreadable | None:
         if self._outputs not in self._started:

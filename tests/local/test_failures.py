@@ -1,0 +1,51 @@
+"""Why a local process died, from the file that it wrote to."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.local.commands import check, having, watch
+from tests.support.waiting import wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
+
+JOB = """
+import atexit, sys
+def decode():
+    raise KeyError("a secret")
+for step in range(1, 13):
+    print(f"step {step} loss 0.5")
+sys.stdin.read()
+atexit.register(lambda: sys.stdout.write("flushing\\n" * 1_000_000))
+decode()
+"""
+SENTENCE = "It raised KeyError in decode (job.py:4) at step 12."
+
+
+@pytest.fixture
+def job(tmp_path):
+    script, log = tmp_path / "job.py", tmp_path / "job.log"
+    script.write_text(JOB)
+    with (
+        log.open("w") as output,
+        subprocess.Popen([sys.executable, "-uS", script], stdin=subprocess.PIPE, stdout=output, stderr=output) as job,
+    ):
+        wait_for(lambda: "step 12" in log.read_text(), "its steps")
+        yield job
+
+
+def test_watch_finds_the_error_before_a_million_lines(job):
+    with watch(f"--pid={job.pid}") as stream:
+        stream.wait_for(bool)
+        job.stdin.close()
+        verdict = stream.wait_for(having(status="dead"))
+    assert verdict["summary"] == f"{SENTENCE} It exited with code 1."
+
+
+def test_so_does_a_later_check(job, tmp_path):
+    check(f"--pid={job.pid}", state=tmp_path)
+    job.stdin.close()
+    verdict = wait_for(lambda: (v := check(f"--pid={job.pid}", state=tmp_path)[0])["failure"] and v, "its death")
+    assert verdict["failure"]["summary"] == SENTENCE
+    assert not [file for file in tmp_path.glob("workload-*") if "a secret" in file.read_text()]
