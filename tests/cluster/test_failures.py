@@ -15,6 +15,7 @@ from tests.cluster.serving import Serve
 from tests.cluster.watching import PATIENCE, run
 from tests.cluster.web import as_reader, fetch
 from tests.support.receiver import Receiver
+from tests.support.stream import VerdictStream
 from tests.support.waiting import wait_for
 from tests.workloads.crashes import SECRET
 
@@ -38,8 +39,13 @@ LIMITS = {"oom": "200Mi", "rank-oom": "600Mi"}
 
 def crashing_pod(namespace, name, launcher, way, **options):
     env = {"PYTHONPATH": "/packages", "LD_LIBRARY_PATH": "/shared", "RES_OPTIONS": "attempts:0", "PAUSE": 0.3}
-    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500, "GLOO_SOCKET_IFNAME": "lo", "CHECKPOINT": "/small/a"}
-    resources = {"requests": {"cpu": "50m", "memory": "50Mi"}, "limits": {"memory": LIMITS.get(name, "3Gi")}}
+    env |= {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": 29500,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "CHECKPOINT": "/small/a",
+    }
+    resources = {"requests": {"cpu": "20m", "memory": "50Mi"}, "limits": {"memory": LIMITS.get(name, "3Gi")}}
     command = f"python3 {launcher} /workloads/crashes.py {way}".split()
     pod = namespace.pod(name, command, env=env, resources=resources, labels={"team": "crashes"}, **options)
     pod["spec"]["volumes"].append({"name": "small", "emptyDir": {"medium": "Memory", "sizeLimit": "1Mi"}})
@@ -59,12 +65,21 @@ def night(cluster, namespace, image):
         receiver = Receiver()
     with (
         receiver,
-        node_mode(cluster, namespace, image, incidents={"enabled": True}, settings={"stall_after": 120}) as chart,
+        node_mode(
+            cluster,
+            namespace,
+            image,
+            incidents={"enabled": True},
+            resources={"requests": {"cpu": "50m"}},
+            settings={"stall_after": 120},
+        ) as chart,
         Serve(cluster, namespace, "by-exec", namespace.kubeconfig, webhook_url=receiver.url) as by_exec,
     ):
         pods = [crashing_pod(namespace, name, *job[:2]) for name, job in JOBS.items()]
         # It fails once, and then runs.
-        again = "[ -e /tmp/ran ] && exec sleep 600; touch /tmp/ran; exec python3 /workloads/crashes.py chained"
+        again = (
+            "[ -e /tmp/ran ] && exec sleep 600; touch /tmp/ran; exec python3 /workloads/crashes.py chained"
+        )
         pods.append(namespace.pod("restarted", again, spec={"restartPolicy": "OnFailure"}))
         exec_pod = crashing_pod(namespace, "by-exec", "", "chained")
         exec_pod["metadata"]["labels"] = {"team": "by-exec"}
@@ -103,8 +118,27 @@ def test_check_tells_the_same_of_pods_that_it_never_saw_alive(night, namespace):
     assert {name: outline(found[name]) for name in names} == {name: JOBS[name][2] for name in names}
 
 
+def test_so_does_a_sidecar(night, namespace, tmp_path):
+    night.chart.until("disk", status="dead")
+    words = (
+        "env",
+        "POD_NAME=disk",
+        f"POLL_PIPELINE_PROC_ROOT={tmp_path}",
+        "poll-pipeline",
+        "serve",
+        "--mode=sidecar",
+    )
+    with VerdictStream(namespace.command(*words, "--listen=127.0.0.1:0")) as sidecar:
+        assert (
+            outline(sidecar.wait_for(lambda verdict: verdict["failure"], "a failure", PATIENCE))
+            == JOBS["disk"][2]
+        )
+
+
 def test_an_exec_agent_tells_its_webhook_the_cause_and_not_the_message(night):
-    (*_, told) = wait_for(lambda: [v for v in night.receiver.accepted("by-exec") if v["failure"]], "news", PATIENCE)
+    (*_, told) = wait_for(
+        lambda: [v for v in night.receiver.accepted("by-exec") if v["failure"]], "news", PATIENCE
+    )
     assert outline(told) == JOBS["chained"][2]
     assert not [post for post in night.receiver.posts if SECRET.encode() in post.body]
 
@@ -116,7 +150,10 @@ def test_the_message_reaches_the_incident_and_nothing_else(night, cluster, names
         return next((one for one in found if one["culprit"] == "raises" and one["error_text"]), None)
 
     name = wait_for(incident, "the error's text", PATIENCE)["name"]
-    agent, controller = night.chart.release.agents()[0], namespace.pods("app.kubernetes.io/component=controller")[0]
+    agent, controller = (
+        night.chart.release.agents()[0],
+        namespace.pods("app.kubernetes.io/component=controller")[0],
+    )
     urls = [f"{url_of(pod)}/{route}" for pod in (agent, controller) for route in ("metrics", "verdicts")]
     urls.append(f"{url_of(controller)}/incidents/{namespace.name}/{name}")
     seen = [fetch(cluster, url, as_reader(cluster)) for url in urls]

@@ -37,7 +37,9 @@ REAL = {
     "caught-then-raises": (1, "code KeyError lookup None"),
 }
 CLOSED = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer [10.0.0.2]:3997"
-TIMEOUT = "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9) ran for 600012 milliseconds"
+TIMEOUT = (
+    "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9) ran for 600012 milliseconds"
+)
 THROWN = "terminate called after throwing an instance of 'c10::DistBackendError'"
 
 
@@ -111,7 +113,10 @@ def test_a_crowd_of_echoes_does_not_push_out_the_cause(job):
         ("ConnectionResetError: [Errno 104] Connection reset by peer", "network"),
         ("ValueError: no space left on device is not a label, nor is Connection closed by peer", "code"),
         (CLOSED, "peer"),
-        ("torch.distributed.DistBackendError: NCCL error\nLast error:\nConnection closed by remote peer", "peer"),
+        (
+            "torch.distributed.DistBackendError: NCCL error\nLast error:\nConnection closed by remote peer",
+            "peer",
+        ),
         ("torch.distributed.DistBackendError: NCCL error\nNET/IB : Got completion with error 12", "network"),
         ("torch.distributed.DistBackendError: NCCL error, internal error", "unknown"),
         ("torch.distributed.elastic.multiprocessing.api.SignalException: Process 7 got signal: 15", "peer"),
@@ -131,20 +136,33 @@ def test_kinds(job, message, kind):
             + "failed (exitcode: -6) local_rank: 0 (pid: 7) of binary: python",
             "hang None None 0",
         ),
-        (f"{THROWN}\n  what():  CUDA error: uncorrectable ECC error", "hardware c10::DistBackendError None None"),
-        (f"[launch.py:3] ['python'{', --flag' * 500}] exits with return code = -11", "code SIGSEGV None None"),
+        (
+            f"{THROWN}\n  what():  CUDA error: uncorrectable ECC error",
+            "hardware c10::DistBackendError None None",
+        ),
+        (
+            f"[launch.py:3] ['python'{', --flag' * 500}] exits with return code = -11",
+            "code SIGSEGV None None",
+        ),
         (
             traceback("ray.exceptions.RayTaskError(KeyError): ray::train() (pid=5)", "fit")
             + traceback("KeyError: 3").partition("\n")[2],
             "code KeyError decode None",
         ),
         (
-            traceback("ray.train.WorkerGroupError: failed:\n[Rank 3 Error Snippet]:", "fit") + traceback("KeyError: 3"),
+            traceback("ray.train.WorkerGroupError: failed:\n[Rank 3 Error Snippet]:", "fit")
+            + traceback("KeyError: 3"),
             "code KeyError decode 3",
         ),
-        (traceback("KeyError: 3", prefix="(Worker pid=9) ERROR 01-02 [core.py:9] "), "code KeyError decode None"),
+        (
+            traceback("KeyError: 3", prefix="(Worker pid=9) ERROR 01-02 [core.py:9] "),
+            "code KeyError decode None",
+        ),
         (traceback("KeyError: 3", prefix=" 3: "), "code KeyError decode 3"),
-        (" 9%|#   | 9/99 [00:01<00:09]" + traceback("KeyError: 3", prefix="[rank2]: "), "code KeyError decode 2"),
+        (
+            " 9%|#   | 9/99 [00:01<00:09]" + traceback("KeyError: 3", prefix="[rank2]: "),
+            "code KeyError decode 2",
+        ),
         ("Exception ignored in: <function __del__>\n" + traceback("KeyError: 3"), "unknown None None None"),
         ("cp: error writing 'model.pt': No space left on device", "disk-full None None None"),
     ],

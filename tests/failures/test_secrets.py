@@ -35,12 +35,19 @@ def test_what_is_stored_has_the_cause_and_no_message(tmp_path):
     expected = job.dies().failure
     assert f"ValueError: bad sample, token {SECRET}" in job.history.errors.text
     assert "[rank0]" not in job.history.errors.text
-    everything = stored + TypeAdapter(list[Sample]).dump_json(job.samples) + TypeAdapter(History).dump_json(job.history)
+    everything = (
+        stored
+        + TypeAdapter(list[Sample]).dump_json(job.samples)
+        + TypeAdapter(History).dump_json(job.history)
+    )
     assert SECRET not in everything.decode() + repr(job.history) + repr(job.samples)
 
     # The next agent reads the text from the log again.
     job.history = TypeAdapter(History).validate_json(stored)
-    assert job.judge(lifecycle=job.samples[-1].lifecycle, last_lines=job.samples[-1].last_lines).failure == expected
+    assert (
+        job.judge(lifecycle=job.samples[-1].lifecycle, last_lines=job.samples[-1].last_lines).failure
+        == expected
+    )
     assert SECRET in job.history.errors.text
 
 
@@ -68,7 +75,9 @@ def test_the_text_is_bounded_and_a_setting_turns_it_off(tmp_path):
     job = Container(tmp_path).prints(log)
     job.dies()
     text = job.history.errors.text
-    assert (text.startswith("Traceback"), "RecursionError: x" in text, len(text) <= MAX_ERROR_TEXT) == (True,) * 3
+    assert (text.startswith("Traceback"), "RecursionError: x" in text, len(text) <= MAX_ERROR_TEXT) == (
+        True,
+    ) * 3
     job = Container(tmp_path, keep_error_text=False)
     assert (outline(job.dies()), job.history.errors.text) == ("code RecursionError decode None", "")
 

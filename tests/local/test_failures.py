@@ -29,7 +29,9 @@ def job(tmp_path):
     script.write_text(JOB)
     with (
         log.open("w") as output,
-        subprocess.Popen([sys.executable, "-uS", script], stdin=subprocess.PIPE, stdout=output, stderr=output) as job,
+        subprocess.Popen(
+            [sys.executable, "-uS", script], stdin=subprocess.PIPE, stdout=output, stderr=output
+        ) as job,
     ):
         wait_for(lambda: "step 12" in log.read_text(), "its steps")
         yield job
@@ -46,6 +48,8 @@ def test_watch_finds_the_error_before_a_million_lines(job):
 def test_so_does_a_later_check(job, tmp_path):
     check(f"--pid={job.pid}", state=tmp_path)
     job.stdin.close()
-    verdict = wait_for(lambda: (v := check(f"--pid={job.pid}", state=tmp_path)[0])["failure"] and v, "its death")
+    verdict = wait_for(
+        lambda: (v := check(f"--pid={job.pid}", state=tmp_path)[0])["failure"] and v, "its death"
+    )
     assert verdict["failure"]["summary"] == SENTENCE
     assert not [file for file in tmp_path.glob("workload-*") if "a secret" in file.read_text()]

@@ -53,7 +53,7 @@ def alone(fault):
     """Ranks that do without torch, which takes seconds to import."""
     train()
     time.sleep(0.3 + PAUSE)
-    if RANK == int(os.environ.get("WORLD_SIZE", "1")) - 1:
+    if int(os.environ.get("WORLD_SIZE", "1")) - 1 == RANK:
         fault()
     time.sleep(60)
 

@@ -124,7 +124,17 @@ def _listen(
     ProcessCollector(registry=agent.registry)
     series = partial(_series, agent)
     server = HttpServer(
-        address, Routes(agent.table, agent.registry, agent.healthy, agent.ready, gatekeeper, look, series, error_text=agent.table.error_text)
+        address,
+        Routes(
+            agent.table,
+            agent.registry,
+            agent.healthy,
+            agent.ready,
+            gatekeeper,
+            look,
+            series,
+            error_text=agent.table.error_text,
+        ),
     )
     _log.info("listening", extra=identity | {"port": server.port})
     return server

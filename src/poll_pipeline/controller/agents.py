@@ -98,7 +98,7 @@ class _Call(NamedTuple):
 
 
 class Agents:
-    """Only `confirm`, `series` and `error_text` wait for the network. Answers show in `listing` and `replies` as they come."""
+    """Only a question about one pod waits for the network. Answers show in `listing` and `replies` as they come."""
 
     def __init__(self, kube: Kube, namespace: str, settings: Settings) -> None:
         self.namespace = namespace

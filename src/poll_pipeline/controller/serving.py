@@ -48,7 +48,14 @@ def serve_controller(
     registry = CollectorRegistry()
     agents = Agents(kube, home, settings)
     context = TaskContext(
-        kube, home, registry, settings, scope, series=agents.series, error_text=agents.error_text, selector=options.selector
+        kube,
+        home,
+        registry,
+        settings,
+        scope,
+        series=agents.series,
+        error_text=agents.error_text,
+        selector=options.selector,
     )
     lease = LeaseName(home, f"poll-pipeline-controller-{digest(scope, options.selector)[:8]}")
     controller = Controller(

@@ -42,7 +42,9 @@ def follow_errors(history: History, sample: Sample, settings: Settings) -> Histo
             has_steps = history.steps.step is not None
             errors = errors.outlived(sample.time, worked, settings.stall_after, has_steps=has_steps)
         if history.main_ended and errors.ended_at is None:
-            errors = replace(errors, ended_at=sample.time - (readings.clock - _last_sign_of_life(history, readings)))
+            errors = replace(
+                errors, ended_at=sample.time - (readings.clock - _last_sign_of_life(history, readings))
+            )
         if (memory := errors.memory.observe(readings, sample.time)) != errors.memory:
             errors = replace(errors, memory=memory)
     if (last := sample.last_lines) and sample.lifecycle.exit:

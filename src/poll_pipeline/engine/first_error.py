@@ -79,7 +79,9 @@ class ErrorMemory:
         )
         counts = [count for log in logs.steps for count in log.counts]
         errors = [seen for seen in _of_the_last_run(errors) if not _stepped_on(seen, counts, time)]
-        return replace(self, errors=tuple(known[error.id] for error in most_telling([s.error for s in errors])))
+        return replace(
+            self, errors=tuple(known[error.id] for error in most_telling([s.error for s in errors]))
+        )
 
     def outlived(self, time: float, worked: float, window: float, *, has_steps: bool) -> "ErrorMemory":
         """Forget the errors that a job which is alive at `time` has left behind."""
@@ -103,7 +105,9 @@ class ErrorMemory:
         ended = [seen for seen in self.errors if seen.only_ended]
         echoes = [seen for seen in logged if seen.error.is_echo and seen.error.origin is Origin.UNCAUGHT]
         own = [seen for seen in self.errors if not (seen.error.is_echo or _follows_an_echo(seen, echoes))]
-        cause = _first_cause([seen for seen in own if not (seen.only_ended or _is_bystander(seen, echoes, ended))])
+        cause = _first_cause(
+            [seen for seen in own if not (seen.only_ended or _is_bystander(seen, echoes, ended))]
+        )
         crash = next((seen for seen in own if seen.only_ended and seen.crashed), None)
         if crash and not (cause and _led_to(cause, crash)):
             cause = crash
@@ -199,7 +203,9 @@ def _is_bystander(seen: SeenError, echoes: list[SeenError], ended: list[SeenErro
     """An error that was caught, some time before every process that failed had failed of an echo."""
     if seen.error.origin is not Origin.CAUGHT or seen.error.kind not in _VAGUE or not echoes:
         return False
-    return echoes[0].time - seen.time > _SAME_MOMENT and not any(_ended_silently(one, echoes) for one in ended)
+    return echoes[0].time - seen.time > _SAME_MOMENT and not any(
+        _ended_silently(one, echoes) for one in ended
+    )
 
 
 def _led_to(cause: SeenError, crash: SeenError) -> bool:

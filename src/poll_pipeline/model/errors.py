@@ -10,7 +10,6 @@ from pydantic import Field
 
 from poll_pipeline.verdict import FailureKind, Frame
 
-
 MAX_ERROR_TEXT = 4000
 _MAX_OF_A_SORT = 8
 
@@ -73,5 +72,9 @@ def most_telling(errors: Sequence[LoggedError]) -> list[LoggedError]:
     sorts: dict[tuple[Origin, bool], list[int]] = defaultdict(list)
     for index, error in enumerate(errors):
         sorts[error.origin, error.is_echo].append(index)
-    kept = {index for indexes in sorts.values() for index in (*indexes[:_MAX_OF_A_SORT], *indexes[-_MAX_OF_A_SORT:])}
+    kept = {
+        index
+        for indexes in sorts.values()
+        for index in (*indexes[:_MAX_OF_A_SORT], *indexes[-_MAX_OF_A_SORT:])
+    }
     return [errors[index] for index in sorted(kept)]

@@ -16,7 +16,9 @@ def add_error_text(entry: TrackedIncident, ask: Callable[[Pod], str | None]) -> 
     """`ask` gives None if the agent does not answer."""
     incident, verdict = entry.incident, entry.incident.verdict
     # A stalled pod's verdict still has the failure of its last restart.
-    if not verdict.failure or (verdict.status is not Status.DEAD and verdict.failure.time < incident.stopped_at - _SLACK):
+    if not verdict.failure or (
+        verdict.status is not Status.DEAD and verdict.failure.time < incident.stopped_at - _SLACK
+    ):
         return
     if (wanted := (verdict.workload.uid, verdict.failure.time)) != entry.text_of:
         if entry.text_of:

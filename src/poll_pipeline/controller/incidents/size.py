@@ -38,7 +38,12 @@ def _ever_smaller(incident: Incident) -> Iterator[Incident]:
         remedy=remedy and replace(remedy, text=_short(remedy.text)),
         gang=gang and replace(gang, summary=_short(gang.summary or "")),
     )
-    yield replace(incident, verdict=bare, recovery=steps[-5:], error_text=incident.error_text and shorten(incident.error_text, 1000))
+    yield replace(
+        incident,
+        verdict=bare,
+        recovery=steps[-5:],
+        error_text=incident.error_text and shorten(incident.error_text, 1000),
+    )
 
 
 def _short(text: str) -> str:

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from poll_pipeline.controller.bill.biller import Biller
 from poll_pipeline.controller.incidents.archive import Archive, Retention
+from poll_pipeline.controller.incidents.error_texts import add_error_text
 from poll_pipeline.controller.incidents.gang_news import GangNews
 from poll_pipeline.controller.incidents.labels import with_labels
-from poll_pipeline.controller.incidents.error_texts import add_error_text
 from poll_pipeline.controller.incidents.ledger import Ledger, TrackedIncident
 from poll_pipeline.controller.view import FleetView, TaskContext
 from poll_pipeline.kube.client import ApiError

@@ -95,7 +95,7 @@ KNOWN_ERRORS = (
     _row(
         "connection", "network", "a connection failed",
         r"^\w*(?:Connect(?:ion)?(?:Reset|Refused|Aborted|Closed)?Error|(?:Connect|Read)Timeout|SSL(?:EOF)?Error)",
-        r"^(?:gaierror|timeout|URLError|ProtocolError|RemoteProtocolError|RemoteDisconnected|IncompleteRead|MaxRetryError)",
+        r"^(?:gaierror|timeout|URLError|(?:Remote)?ProtocolError|RemoteDisconnected|IncompleteRead|MaxRetryError)",
         r"^(?:ChunkedEncodingError|NameResolutionError|ProxyError|DistNetworkError(?!.*EADDRINUSE))|ncclSystemError",
         r"failure in name resolution|Network is unreachable|No route to host|Connection timed out",
         r"^TimeoutError: (?:The read operation )?timed out|\b(?:50[0234] Server Error|HTTP Error 50[0234])",
@@ -107,7 +107,8 @@ BY_NAME = {row.name: row for row in KNOWN_ERRORS}
 
 # An error that only carries another, whose traceback follows it.
 WRAPPER = re.compile(
-    r"^(?:(?:Base)?ExceptionGroup|ProcessRaisedException|RayTaskError|RayActorError|ActorDiedError|WorkerGroupError)"
+    r"^(?:(?:Base)?ExceptionGroup|ProcessRaisedException|RayTaskError|"
+    r"RayActorError|ActorDiedError|WorkerGroupError)"
     r"|^\w+: Caught \w+ in (?:DataLoader worker|pin memory thread|replica)"
 )
 # A launcher's own exception, which says only that one of its processes failed.
@@ -140,7 +141,7 @@ _CODE = r"(?P<code>-?\d{1,3})\b"
 class KnownLine(NamedTuple):
     """A line that tells of an error without a traceback. Only one that has a `needle` is tried.
 
-    The pattern's groups are `what` (a C++ exception's message), `signal`, `code`, `rank`, `local` (the local rank) and `pid`.
+    Its groups are `signal`, `code`, `rank`, `local` (the local rank), `pid`, and `what` for a C++ exception.
     """
 
     needles: tuple[str, ...]
@@ -215,7 +216,8 @@ NEEDLES = tuple(
         for needle in (
             "Traceback",
             'File "',
-            "closing signal", "terminate called",
+            "closing signal",
+            "terminate called",
             *(n for row in KNOWN_LINES for n in row.needles),
         )
     )

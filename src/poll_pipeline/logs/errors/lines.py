@@ -104,7 +104,11 @@ def exception_in(body: str, raised: str, *, follows_frame: bool) -> tuple[str, s
         return None
     # Another process's `Epoch: 3` may come between the frames and the exception.
     plausible = found[1] or (follows_frame and found[4] and name[1:] != name[1:].lower())
-    if _TYPE_ENDING.fullmatch(name) or f"raise {name}(" in raised or (plausible and _CLASS_NAME.fullmatch(name)):
+    if (
+        _TYPE_ENDING.fullmatch(name)
+        or f"raise {name}(" in raised
+        or (plausible and _CLASS_NAME.fullmatch(name))
+    ):
         return name, (found[4] or "").strip()
     return None
 

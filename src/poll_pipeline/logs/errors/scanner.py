@@ -103,7 +103,9 @@ class ErrorScanner:
         self._scan(self._lines(parts))
         changed, self._changed = list(self._changed.values()), {}
         del changed[_MAX_ERRORS:-_MAX_ERRORS]
-        return tuple(most_telling([draft.finished(now, with_text=settings.keep_error_text) for draft in changed]))
+        return tuple(
+            most_telling([draft.finished(now, with_text=settings.keep_error_text) for draft in changed])
+        )
 
     def _lines(self, parts: Sequence[tuple[float, bytes]]) -> list[tuple[float, str, bool]]:
         """Each line with its time, and whether it is within reach of a needle."""
@@ -133,7 +135,9 @@ class ErrorScanner:
 
     def _take(self, line: Line) -> bool:
         """Whether the line is part of an error."""
-        writer = self._writers.pop(line.writer, None) or _Writer(last=self._context[-1] if self._context else "")
+        writer = self._writers.pop(line.writer, None) or _Writer(
+            last=self._context[-1] if self._context else ""
+        )
         self._writers[line.writer] = writer
         if len(self._writers) > _MAX_WRITERS:
             del self._writers[next(iter(self._writers))]

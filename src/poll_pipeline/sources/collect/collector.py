@@ -167,7 +167,9 @@ class Collector:
             gpus=()
             if Signal.GPU in settings.signals_off
             else read_gpus(self.machine, cursor, listing, members, wait_seconds),
-            logs=self._files.collect_last_logs(listing, scope, settings) if presence is Presence.GONE else self._files.collect_logs(wait_seconds, settings.probe_timeout),
+            logs=self._files.collect_last_logs(listing, scope, settings)
+            if presence is Presence.GONE
+            else self._files.collect_logs(wait_seconds, settings.probe_timeout),
             outputs=self._files.collect_outputs(wait_seconds, settings.probe_timeout),
         )
 

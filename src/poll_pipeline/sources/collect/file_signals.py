@@ -116,7 +116,9 @@ class FileSignals:
         logs = combine(parts)
         return replace(logs, age=None) if logs and self._clock_jumped else logs
 
-    def collect_last_logs(self, listing: Listing, scope: Mapping[int, Stat], settings: Settings) -> Logs | None:
+    def collect_last_logs(
+        self, listing: Listing, scope: Mapping[int, Stat], settings: Settings
+    ) -> Logs | None:
         """The job has ended, and this tick may be its last. So a slow read is worth waiting for."""
         logs = self.collect_logs(settings.probe_timeout, settings.probe_timeout)
         if self._behind and logs and not logs.unreadable:
