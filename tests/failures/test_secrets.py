@@ -86,7 +86,9 @@ def test_an_agent_gives_it_only_to_its_controller():
     with Rig() as rig:
         agents, agent = Agents(rig.api, HOME, Settings()), rig.agent("ours")
         gatekeeper = Gatekeeper(from_controller=lambda _: True)
-        agent.routes = replace(agent.routes, gatekeeper=gatekeeper, error_text=agent.table.error_text)
+        routes = replace(agent.routes, gatekeeper=gatekeeper, error_text=agent.table.error_text)
+        # Over loopback the controller would pass for a port-forward.
+        agent.routes = lambda request: routes(replace(request, peer="10.0.0.9"))
         rig.add_pod("trainer")
         agent.say(verdict())
         agent.table.put(Row(verdict(), "", order=9e9, error_text=SECRET))
@@ -95,7 +97,7 @@ def test_an_agent_gives_it_only_to_its_controller():
         wait_for(lambda: agents.listing.is_sound, "the Leases")
         assert agents.error_text(rig.member("trainer").pod) == SECRET
         port_forward = Request("/errors/ml/trainer", "127.0.0.1", "127.0.0.1")
-        assert agent.routes(port_forward).status == 403
+        assert routes(port_forward).status == 403
 
 
 @pytest.mark.parametrize("kept", [True, False])
