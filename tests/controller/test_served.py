@@ -128,8 +128,8 @@ def test_incidents_are_read_once_for_many_pages_and_kept_without_their_evidence(
         "spec": incident.to_dict(),
     }
 
-    def get(path, _):
-        if path.endswith("/gpubills"):
+    def get(path, _=None):
+        if not path.endswith("/incidents"):
             raise ApiError(403, "no")
         return reads.append(path) or {"items": [stored], "metadata": {}}
 
