@@ -45,11 +45,12 @@ def test_the_commands_print_what_the_page_shows(namespace, image, tmp_path):
             time.sleep(2 * POLL_SECONDS)
 
     write_script, _ = steps("On your machine")[0].commands.split("python3 -u")
-    run(write_script)
+    write_inbox, _ = steps("Get a message")[0].commands.split("python3 inbox.py")
+    run(write_script + write_inbox)
     # The `image` fixture has built the same Dockerfile, and test_release.py tries the push.
     build, *others, uninstall = steps("In a cluster")
     assert build.commands.startswith("make push")
-    assert sum(bool(step.shown) for step in others) == 3
+    assert sum(bool(step.shown) for step in others) == 4
     try:
         for step in others:
             follow(step)
