@@ -13,7 +13,10 @@ from tests.support.waiting import wait_for
 
 @pytest.mark.slow
 def test_the_death_that_ends_the_watch_is_delivered_after_a_refusal():
-    with Receiver() as receiver, subprocess.Popen(["sh", "-c", "read _; exit 9"], stdin=subprocess.PIPE) as job:
+    with (
+        Receiver() as receiver,
+        subprocess.Popen(["sh", "-c", "read _; exit 9"], stdin=subprocess.PIPE) as job,
+    ):
         receiver.status = 503
         command = [POLL_PIPELINE, "watch", f"--pid={job.pid}", "--interval=0.2"]
         env = os.environ | {"POLL_PIPELINE_WEBHOOK_URL": receiver.url}

@@ -5,6 +5,7 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -105,6 +106,16 @@ def test_a_death_between_two_ticks_gets_its_first_cause_and_a_message_that_is_re
 def test_a_job_that_dies_before_the_first_tick_gets_its_first_cause(start):
     errors = start(sys.executable, "-Sc", "import missing").communicate(timeout=120)[1]
     assert "It raised ModuleNotFoundError" in our_lines(errors)[0]
+
+
+@pytest.mark.extended
+def test_a_job_that_fails_on_ctrl_c_has_not_died(start, receiver):
+    code = "import time\ntry: print(flush=True); time.sleep(600)\nexcept BaseException: raise RuntimeError"
+    process = start(sys.executable, "-Sc", code, env={"POLL_PIPELINE_WEBHOOK_URL": receiver.url})
+    process.stdout.readline()
+    os.killpg(process.pid, signal.SIGINT)
+    errors = process.communicate(timeout=120)[1]
+    assert (process.returncode, our_lines(errors), receiver.posts) == (1, [], [])
 
 
 @pytest.mark.extended

@@ -1,5 +1,6 @@
 """The job as its parent sees it: started, signalled, reaped and stopped. It knows nothing of verdicts."""
 
+import math
 import os
 import queue
 import select
@@ -23,6 +24,8 @@ from poll_pipeline.verdict import Exit
 _POLL_SECONDS = 0.1
 # A killed process may take many seconds to give back its memory and its GPUs.
 _KILL_WAIT_SECONDS = 60.0
+# How long a job may take to obey Ctrl-C or a hang-up. One that ends later has outlived the signal.
+_OBEY_SECONDS = 60.0
 
 
 def inherited_environment() -> dict[str, str]:
@@ -62,6 +65,7 @@ class SupervisedJob:
         self.tree = Tree()
         # The signals that asked us to end, in order.
         self.asked_to_end: list[int] = []
+        self._asked_at = -math.inf
         # Counts the times that we were continued after a stop.
         self.resumptions = 0
         # The PIDs that `stop` has signalled, and until when each is taken to mean the same process.
@@ -88,6 +92,11 @@ class SupervisedJob:
         """A restart would then miss what the job has read. A pipe that was closed empty, or stays idle, fed nothing."""
         first = self._first_input_events
         return first != select.POLLHUP and bool(first or _piped_input_events())
+
+    def ended_on_request(self, ending: Exit) -> bool:
+        """Because of a signal that we got too, or because its reader had gone."""
+        lately = time.monotonic() - self._asked_at < _OBEY_SECONDS
+        return lately or signal.SIGTERM in self.asked_to_end or ending.code == 128 + signal.SIGPIPE
 
     def interject(self, lines: bytes) -> None:
         """Write to standard error, on a fresh line."""
@@ -164,6 +173,7 @@ class SupervisedJob:
             return
         if number in ENDING and signal.getsignal(number) is not signal.SIG_IGN:
             self.asked_to_end.append(number)
+            self._asked_at = time.monotonic()
         elif number == signal.SIGCONT:
             self.resumptions += 1
         elif number == signal.SIGWINCH:

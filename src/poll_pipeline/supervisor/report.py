@@ -4,7 +4,7 @@ import io
 
 from poll_pipeline.model.stacks import MOST_FRAMES
 from poll_pipeline.util.formatting import printable
-from poll_pipeline.verdict import FailureKind, Stack, Status, Verdict
+from poll_pipeline.verdict import Confidence, FailureKind, Stack, Status, Verdict
 
 _HEADLINES = {
     Status.TRANSFER_WEDGED: "has a wedged transfer",
@@ -45,6 +45,11 @@ def _describe(verdict: Verdict) -> list[str]:
     stacks = _stack_lines(verdict.evidence.stacks)
     # The summary often ends with the first stack's own sentence.
     lines += stacks[1:] if stacks and lines[-1].endswith(stacks[0]) else stacks
+    if verdict.confidence is Confidence.LOW:
+        lines += [
+            f"Blind to {blind.signal}: {blind.why}.{blind.mend and f' To fix that, {blind.mend}.'}"
+            for blind in verdict.evidence.blind
+        ]
     return [*lines, verdict.remedy.text] if verdict.remedy else lines
 
 

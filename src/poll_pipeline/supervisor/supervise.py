@@ -143,19 +143,16 @@ class Supervisor:
 
     def _judge_ending(self, watch: Watch, ending: Exit) -> None:
         """Take a last tick, since most jobs die between two. An end that somebody asked for is no death."""
-        asked = self._job.asked_to_end
-        if ending.code - 128 in (*asked, signal.SIGPIPE) or signal.SIGTERM in asked:
-            # But whoever has heard of its stall must hear that it is over.
-            if self._stall_was_told:
-                self._announce(watch.last_verdict(ending))
-            return
         try:
-            if ending.code:
+            if ending.code and not self._job.ended_on_request(ending):
                 watch.hurry()
                 self._wait_until(watch.is_over, _LAST_TICK_SECONDS)
-            verdict = watch.last_verdict(ending)
-            self._death = verdict if ending.code else None
-            self._announce(verdict)
+            # A scheduler may have signalled the job a moment before us.
+            verdict, requested = watch.last_verdict(ending), self._job.ended_on_request(ending)
+            self._death = verdict if ending.code and not requested else None
+            # Whoever has heard of its stall must hear that it is over.
+            if self._stall_was_told or not requested:
+                self._announce(verdict)
         except Exception as error:
             self._note_fault(type(error).__name__)
 
