@@ -212,14 +212,14 @@ def test_the_ranks_that_wait_for_a_dead_one_do_not_replace_it(job):
 
 
 def test_an_oom_kill_of_one_rank_gives_the_process_the_limit_and_the_peak(job):
-    for held in (3e9, 7.5e9, 7e9):
-        job.tick(resources=Resources(Memory(int(held), 8 * 10**9), largest_process="python"))
+    for held in (3, 7.5, 7):
+        job.tick(resources=Resources(Memory(int(held * 2**30), 8 << 30), largest_process="python"))
     verdict = job.prints(captured("torchrun-tee-segfault").replace("-11", "-9")).dies(oom=True)
     assert verdict.summary.startswith(
-        "Rank 1 was killed for lack of memory at step 12: its limit is 8.0 GB, the peak seen was 7.5 GB, "
-        "its largest process was python."
+        "Rank 1 was killed for lack of memory at step 12: the limit is 8 GiB, the peak seen was 7.5 GiB "
+        "and the largest process was python."
     )
-    assert (verdict.failure.kind, verdict.failure.memory_peak) == ("out-of-memory", 7_500_000_000)
+    assert (verdict.failure.kind, verdict.failure.memory_peak) == ("out-of-memory", 15 << 29)
 
 
 def test_an_oom_kill_that_the_job_outlived_is_not_the_cause(job):

@@ -14,7 +14,6 @@ from poll_pipeline.model.errors import LoggedError, Origin
 from poll_pipeline.model.sample import LastLines, Readings, Sample
 from poll_pipeline.model.signal_names import CRASHES, SIGNALS, signal_name
 from poll_pipeline.settings import Settings
-from poll_pipeline.util.formatting import describe_bytes
 from poll_pipeline.verdict import Exit, Failure, FailureKind, Remedy, Status
 
 _REMEDIES = {
@@ -157,14 +156,15 @@ def _oom_kill(
     else:
         what = f"{_subject(error, 'One of its processes')} was killed for lack of memory"
     facts = [
-        *([f"its limit is {describe_bytes(memory.limit)}"] if memory.limit else []),
-        *([f"the peak seen was {describe_bytes(memory.peak)}"] if memory.peak else []),
-        *([f"its largest process was {memory.largest_process}"] if memory.largest_process else []),
+        *([f"the limit is {_size(memory.limit)}"] if memory.limit else []),
+        *([f"the peak seen was {_size(memory.peak)}"] if memory.peak else []),
+        *([f"the largest process was {memory.largest_process}"] if memory.largest_process else []),
     ]
+    listed = " and ".join(filter(None, (", ".join(facts[:-1]), *facts[-1:])))
     return replace(
         failure,
         kind=FailureKind.OUT_OF_MEMORY,
-        summary=f"{what}{_at_step(failure)}{': ' if facts else ''}{', '.join(facts)}.",
+        summary=f"{what}{_at_step(failure)}{f': {listed}' if listed else ''}.",
         error="SIGKILL",
         process=memory.largest_process,
         memory_limit=memory.limit,
@@ -193,6 +193,11 @@ def _subject(error: LoggedError | None, nameless: str = "It") -> str:
     if error and error.rank is not None:
         return f"Rank {error.rank}"
     return f"Local rank {error.local_rank}" if error and error.local_rank is not None else nameless
+
+
+def _size(amount: int) -> str:
+    """In the units in which limits are set."""
+    return f"{amount / 2**30:.4g} GiB" if amount >= 2**30 else f"{amount / 2**20:.0f} MiB"
 
 
 def _at_step(failure: Failure) -> str:

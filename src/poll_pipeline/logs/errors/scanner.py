@@ -29,8 +29,10 @@ _MAX_WRITERS, _MAX_FRAMES, _MAX_LINKS = 256, 400, 8
 _MAX_ERRORS = 64
 # Lines are taken apart only this far behind one that has a needle.
 _REACH_LINES = 40
-# Of each read, only the first and the last so many such lines are. A job may print tracebacks without end.
-_MAX_SCANNED_LINES = 3000
+# Of each read, only the first and the last so many characters of such lines are. A job may print them without end.
+_MAX_SCANNED = 200_000
+# What a line costs besides its characters.
+_LINE_COST = 40
 _MESSAGE_LINES = 6
 _CONTEXT_LINES, _CONTEXT_BYTES, _MAX_POSITIONS = 60, 16 << 10, 3
 _NEEDLE = re.compile("|".join(re.escape(needle.decode()) for needle in known.NEEDLES))
@@ -121,10 +123,12 @@ class ErrorScanner:
         return lines
 
     def _scan(self, lines: list[tuple[float, str, bool]]) -> None:
-        left, done = sum(in_reach for _, _, in_reach in lines), 0
+        left, done = sum(len(text) + _LINE_COST for _, text, in_reach in lines if in_reach), 0
         for moment, text, in_reach in lines:
-            left, done = left - in_reach, done + in_reach
-            if not in_reach or min(left, done) > _MAX_SCANNED_LINES:
+            cost = len(text) + _LINE_COST if in_reach else 0
+            wanted = in_reach and min(left - cost, done) <= _MAX_SCANNED
+            left, done = left - cost, done + cost
+            if not wanted:
                 self._context.append(text)
                 self._writers.clear()
                 continue

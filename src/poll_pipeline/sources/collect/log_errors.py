@@ -20,6 +20,8 @@ from poll_pipeline.sources.machine import Files, LogArchive, Span
 # Of what a tick leaves out: while the job runs, and once it has ended.
 MAX_GAP_BYTES, MAX_FINAL_BYTES = 1 << 20, 512 << 20
 _READ_BYTES = 4 << 20
+# What it takes to keep one write, however short.
+_PART_BYTES = 128
 
 
 class StreamErrors:
@@ -34,11 +36,11 @@ class StreamErrors:
     def add(self, data: bytes) -> None:
         with self._lock:
             self._parts.append((time.monotonic(), data))
-            self._size += len(data)
+            self._size += len(data) + _PART_BYTES
             if self._size > 2 * _READ_BYTES:
-                ends = list(accumulate(len(text) for _, text in self._parts))
+                ends = list(accumulate(len(text) + _PART_BYTES for _, text in self._parts))
                 del self._parts[bisect(ends, MAX_GAP_BYTES) : bisect(ends, self._size - MAX_GAP_BYTES)]
-                self._size = sum(len(text) for _, text in self._parts)
+                self._size = sum(len(text) + _PART_BYTES for _, text in self._parts)
 
     def take(self, settings: Settings) -> tuple[LoggedError, ...]:
         with self._lock:
