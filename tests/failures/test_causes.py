@@ -76,6 +76,10 @@ def test_the_errors_do_not_depend_on_where_reads_end(name):
     assert errors(data[start:end] for start, end in pairwise(cuts)) == errors([data]) != {}
 
 
+def test_the_last_steps_may_reach_the_log_after_the_traceback(job):
+    assert job.prints(steps(1, 9) + traceback("KeyError: 3") + steps(10, 12)).dies().failure.step == 12
+
+
 def test_the_sentence(job):
     job.prints(steps(1190, 1200) + traceback("KeyError: 'label'", prefix="[rank1]: "))
     assert job.dies().failure.summary == "Rank 1 raised KeyError in decode (data.py:41) at step 1,200."
@@ -217,7 +221,7 @@ def test_an_oom_kill_of_one_rank_gives_the_process_the_limit_and_the_peak(job):
     verdict = job.prints(captured("torchrun-tee-segfault").replace("-11", "-9")).dies(oom=True)
     assert verdict.summary.startswith(
         "Rank 1 was killed for lack of memory at step 12: the limit is 8 GiB, the peak seen was 7.5 GiB "
-        "and the largest process was python."
+        "and the largest process was python. It exited with code 1."
     )
     assert (verdict.failure.kind, verdict.failure.memory_peak) == ("out-of-memory", 15 << 29)
 

@@ -113,21 +113,28 @@ def with_failure(history: History, sample: Sample, finding: Finding) -> tuple[Hi
     errors = replace(errors, death=failure, text=error.text if error else "")
     if ending is None and error is None:
         return replace(history, errors=errors), finding
-    said = describe_exit(ending) if ending else None
-    rest = (
-        finding.summary.removeprefix(f"{said}.")
-        if said and said in failure.summary
-        else f" {finding.summary}"
-    )
-    finding = replace(finding, summary=failure.summary + rest, remedy=remedy_for(failure, error))
+    summary = f"{failure.summary} {_rest_of(finding.summary, failure, ending)}".strip()
+    finding = replace(finding, summary=summary, remedy=remedy_for(failure, error))
     return replace(history, errors=errors), finding
+
+
+def _rest_of(summary: str, failure: Failure, ending: Exit | None) -> str:
+    """The summary of the exit, less what the failure's sentence has said."""
+    if ending is None:
+        return summary
+    said = describe_exit(ending)
+    plain = "" if said in failure.summary else f"{describe_exit(replace(ending, oom_killed=False))}."
+    return summary.replace(f"{said}.", plain).strip()
 
 
 def _step(history: History, error: LoggedError | None) -> int | float | None:
     """The last step before the error, of the counter that is known to be the job's step."""
     if history.rules.progress.seen:
         return current_step(history)
-    positions = (error.positions if error else ()) or history.errors.last_positions
+    positions, last = error.positions if error else (), history.errors.last_positions
+    # Standard error can overtake standard output, but a lone process takes no step after its end.
+    if not positions or (error and error.origin is Origin.UNCAUGHT and _subject(error) == "It"):
+        positions = (*(one for one in last if not positions or one.key == positions[0].key), *positions)
     values = [value for key, value, _ in positions if history.steps.key in (key, None)]
     return values[0] if values else current_step(history)
 

@@ -1,6 +1,7 @@
 """What is known of errors, as rows of data."""
 
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from poll_pipeline.model.errors import Origin
@@ -224,6 +225,8 @@ NEEDLES = tuple(
 )
 
 
+# A chain's links are asked about several times, and ranks repeat each other.
+@lru_cache(maxsize=16)
 def classify(type_name: str | None, message: str) -> KnownError | None:
     text = (f"{type_name}: {message}" if type_name else message)[:_MAX_MESSAGE]
     return next((row for row in KNOWN_ERRORS if row.pattern.search(text)), None)
