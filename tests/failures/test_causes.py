@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 
 from poll_pipeline.logs.errors.scanner import ErrorScanner
-from poll_pipeline.model.sample import LastLines, Lifecycle, Logs, Memory, Resources
+from poll_pipeline.model.sample import LastLines, Lifecycle, Logs, Membership, Memory, Resources
 from poll_pipeline.settings import Settings
 from poll_pipeline.verdict import Exit
 from tests.failures.deaths import CAPTURED, Container, captured, outline, steps, traceback
@@ -20,7 +20,7 @@ REAL = {
     "torchrun-exits": (1, "unknown None None 1"),
     "torchrun-times-out": (1, "hang RuntimeError gloo 0"),
     "eight-ranks": (1, "code KeyError lookup 5"),
-    "spawned": (1, "code KeyError lookup None"),
+    "spawned": (1, "code KeyError lookup 1"),
     "lightning": (1, "code ValueError decode 1"),
     "accelerate": (1, "code ValueError decode None"),
     "loader": (1, "code ValueError decode None"),
@@ -78,6 +78,12 @@ def test_the_errors_do_not_depend_on_where_reads_end(name):
 
 def test_the_last_steps_may_reach_the_log_after_the_traceback(job):
     assert job.prints(steps(1, 9) + traceback("KeyError: 3") + steps(10, 12)).dies().failure.step == 12
+
+
+def test_in_a_gang_a_local_rank_is_not_taken_for_the_rank(job):
+    job.judge(membership=Membership("train"))
+    failure = job.prints(captured("spawned")).dies().failure
+    assert (failure.rank, failure.summary.partition(" raised")[0]) == (None, "Local rank 1")
 
 
 def test_the_sentence(job):
@@ -213,6 +219,23 @@ def test_the_ranks_that_wait_for_a_dead_one_do_not_replace_it(job):
     for _ in range(40):
         job.tick(15)
     assert outline(job.prints(TIMEOUT).dies()) == "code KeyError decode 1"
+
+
+def test_what_the_launcher_raises_after_its_report_is_no_new_run(job):
+    late = traceback("KeyError: '/mp-1'").replace("/app/", "/usr/lib/python3.11/")
+    assert outline(job.prints(captured("torchrun") + late).dies()) == "code ValueError decode 1"
+
+
+def test_the_cause_is_that_of_the_last_of_several_runs(job):
+    crash = "failed (exitcode: -11) local_rank: 0 (pid: 9) of binary: python"
+    assert outline(job.prints(captured("torchrun")).prints(crash).dies()) == "code SIGSEGV None 0"
+
+
+def test_a_handler_that_waits_before_it_exits_keeps_its_error(job):
+    job.prints(steps(1, 12) + "ERROR training failed\n" + traceback("KeyError: 3"))
+    for _ in range(20):
+        job.tick(15)
+    assert outline(job.dies()) == "code KeyError decode None"
 
 
 def test_an_oom_kill_of_one_rank_gives_the_process_the_limit_and_the_peak(job):

@@ -34,6 +34,8 @@ _OOM_KILL_SECONDS = 90.0
 def follow_errors(history: History, sample: Sample, settings: Settings) -> History:
     """Bring the sample to the memory of errors. Call it once the steps and signals have seen it."""
     errors, readings = history.errors, sample.readings
+    if sample.membership and not errors.in_gang:
+        errors = replace(errors, in_gang=True)
     worked = history.now.worked if history.now else 0.0
     if isinstance(readings, Readings):
         errors = errors.observe(readings.logs, sample.time, worked)
@@ -50,7 +52,9 @@ def follow_errors(history: History, sample: Sample, settings: Settings) -> Histo
         errors = _with_last_lines(errors, last, sample, settings, worked)
     elif last and sample.lifecycle.last_exit:
         # The container was restarted before it was first seen.
-        before = History(errors=_with_last_lines(ErrorMemory(), last, sample, settings, 0.0))
+        before = History(
+            errors=_with_last_lines(ErrorMemory(in_gang=errors.in_gang), last, sample, settings, 0.0)
+        )
         previous = failure_of(before, sample.time - last.age, sample.lifecycle.last_exit)
         first = before.errors.first(sample.lifecycle.last_exit)
         errors = replace(errors, previous=errors.previous or previous, text=first.error.text if first else "")

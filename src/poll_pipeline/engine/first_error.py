@@ -21,6 +21,8 @@ _SHUTDOWN = 60.0
 _FOLLOWING_SIGNALS = frozenset(
     SIGNALS[name] for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGABRT", "SIGPIPE")
 )
+# The lines of one read of a file share a time.
+_ROUNDING = 0.01
 _VAGUE = (FailureKind.CODE, FailureKind.UNKNOWN)
 
 
@@ -53,6 +55,8 @@ class ErrorMemory:
     errors: tuple[SeenError, ...] = ()
     # Earlier errors belong to a run that has been restarted.
     since: float = 0.0
+    # Otherwise a local rank is taken for the rank.
+    in_gang: bool = False
     memory: MemoryUse = field(default_factory=MemoryUse)
     # When the run ended, and its counters in the last lines of its log.
     ended_at: float | None = None
@@ -87,9 +91,11 @@ class ErrorMemory:
         """Forget the errors that a job which is alive at `time` has left behind."""
 
         def stands(seen: SeenError) -> bool:
-            if seen.error.origin is Origin.CAUGHT and not seen.error.is_echo:
-                return time - seen.time <= max(_SAME_MOMENT, min(_SHUTDOWN, spans.recent(window)))
             since = min(time - seen.time, worked - seen.worked)
+            if seen.error.origin is Origin.CAUGHT and not seen.error.is_echo:
+                # After a step's error, a handler may wait long for the other ranks before it exits.
+                since = since if seen.error.positions else time - seen.time
+                return since <= max(_SAME_MOMENT, min(_SHUTDOWN, spans.recent(window)))
             # Ranks that wait for a dead one spin, which looks like work.
             return since <= _SHUTDOWN or (seen.of_a_rank and (has_steps or since <= 2 * window))
 
@@ -115,31 +121,40 @@ class ErrorMemory:
         first = cause or silent or next(iter(echoes or logged or ended), None)
         if first is None or (ending and not _explains(first, ending, self.ended_at)):
             return None
-        return _with_rank(first, ended)
+        # The rank that the launcher saw fail first may be one of those that have echoed.
+        mixed = any(echo is not first and echo.error.rank is None for echo in echoes)
+        return (
+            first
+            if mixed and not first.error.signal and not first.of_a_rank
+            else _with_rank(first, ended, self.in_gang)
+        )
 
     def restarted(self, failure: Failure | None, time: float) -> "ErrorMemory":
         """The memory for the run that began at `time`, after `failure`."""
         first = self.first()
         text = self.text if self.death or failure is self.previous else first.error.text if first else ""
         later = tuple(seen for seen in self.errors if seen.time > time)
-        return ErrorMemory(errors=later, since=time, previous=failure, text=text)
+        return ErrorMemory(errors=later, since=time, in_gang=self.in_gang, previous=failure, text=text)
 
 
 def _of_the_last_run(errors: list[SeenError]) -> list[SeenError]:
-    """torchrun names a failed rank once all have stopped, so a rank's later error is from after a restart."""
-    start, reported = 0, False
+    """torchrun names a failed rank once all have stopped, so a rank that fails later does so after a restart."""
+    start, after_report = 0, None
     for index, seen in enumerate(errors):
-        if seen.error.origin is Origin.LAUNCHER:
-            reported |= seen.error.local_rank is not None
-        elif reported:
-            start, reported = index, False
+        error = seen.error
+        is_report = error.origin is Origin.LAUNCHER and error.rank is None and error.local_rank is not None
+        is_a_ranks = error.origin is Origin.UNCAUGHT and (error.frame or error.rank is not None)
+        if after_report is not None and (is_report or is_a_ranks):
+            start, after_report = after_report, None
+        if is_report or (after_report is not None and error.origin is Origin.LAUNCHER):
+            after_report = index + 1
     return errors[start:]
 
 
 def _stepped_on(seen: SeenError, counts: list[Count], time: float) -> bool:
     error = seen.error
     if error.origin is Origin.CAUGHT:
-        grace = -_SAME_MOMENT
+        grace = -_SAME_MOMENT if error.positions else -_ROUNDING
     else:
         grace = _SHUTDOWN if seen.of_a_rank or error.origin is Origin.LAUNCHER else _SAME_MOMENT
     later = [count for count in counts if time - count.age - seen.time > grace]
@@ -172,7 +187,9 @@ def _replaces(later: SeenError, earlier: SeenError) -> bool:
         for other in new.positions
     )
     gap = later.time - earlier.time
-    if moved or (new.positions and not old.positions and old.rank == new.rank) or gap > _SHUTDOWN:
+    if moved or (new.positions and not old.positions and old.rank == new.rank):
+        return True
+    if gap > _SHUTDOWN and (old.origin is not Origin.UNCAUGHT or old.rank in (None, new.rank)):
         return True
     if old.origin is Origin.CAUGHT:
         same = old.kind is new.kind and (old.type == new.type or old.kind not in _VAGUE)
@@ -237,7 +254,7 @@ def _explains(first: SeenError, ending: Exit, ended_at: float | None) -> bool:
     return ending.code == 1 or first.of_a_rank or (ended_at or first.time) - first.time <= _SAME_MOMENT
 
 
-def _with_rank(first: SeenError, ended: list[SeenError]) -> SeenError:
+def _with_rank(first: SeenError, ended: list[SeenError], in_gang: bool) -> SeenError:
     """Take the rank from the launcher where the error's own lines do not give it."""
     error = first.error
     if error.rank is not None:
@@ -252,6 +269,6 @@ def _with_rank(first: SeenError, ended: list[SeenError]) -> SeenError:
     offsets = (
         one.rank - one.local_rank for one in reports if one.rank is not None and one.local_rank is not None
     )
-    if error.local_rank is not None and (offset := next(offsets, None)) is not None:
+    if error.local_rank is not None and (offset := next(offsets, None if in_gang else 0)) is not None:
         error = replace(error, rank=error.local_rank + offset)
     return replace(first, error=error)

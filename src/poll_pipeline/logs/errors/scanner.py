@@ -19,6 +19,7 @@ from poll_pipeline.logs.errors.lines import (
 )
 from poll_pipeline.logs.reading import read_steps
 from poll_pipeline.model.errors import LoggedError, Origin, Position, most_telling
+from poll_pipeline.model.signal_names import CRASHES
 from poll_pipeline.model.steps import CounterKind, LogSteps
 from poll_pipeline.parsers.log_text import split_lines
 from poll_pipeline.settings import Settings
@@ -226,11 +227,11 @@ class ErrorScanner:
     def _report(
         self, writer: _Writer, line: Line, row: known.KnownLine, groups: dict[str, str | None]
     ) -> bool:
-        if groups.get("pid") in self._stopped_pids:
-            return True
-        draft = self._draft(line, row.origin)
         numbers = {name: int(text[:8]) for name in ("code", "rank", "local") if (text := groups.get(name))}
         code = numbers.get("code", 0)
+        if groups.get("pid") in self._stopped_pids and -code not in CRASHES:
+            return True
+        draft = self._draft(line, row.origin)
         # The rank in NCCL's lines is that within a process group.
         draft.rank = numbers.get("rank") if draft.rank is None else draft.rank
         draft.local_rank = numbers.get("local", draft.local_rank)
