@@ -267,6 +267,64 @@ tests:
               description: "Next: kubectl logs -n ml r1"
               runbook: docs/alerts.md#pollpipelinegangfailed
 
+  - name: a restart in place warns once for a gang, with its culprit, and a crash loop takes its place
+    interval: 1m
+    input_series:
+      - series: poll_pipeline_advisory{namespace="ml", pod="r0", advisory="restarted"}
+        values: 1x6
+      - series: poll_pipeline_advisory{namespace="ml", pod="r1", advisory="crash-loop"}
+        values: _x3 1x3
+      - series: poll_pipeline_advisory{namespace="ml", pod="lone", advisory="restarted"}
+        values: 1 stale
+      - series: poll_pipeline_gang_member_info{namespace="ml", pod="r0", gang="ring"}
+        values: 1x6
+      - series: poll_pipeline_gang_member_info{namespace="ml", pod="r1", gang="ring"}
+        values: 1x6
+      - series: poll_pipeline_gang_verdict_timestamp_seconds{namespace="ml", gang="ring", status="running", reason="logging", confidence="high", culprit="r1"}
+        values: 0+60x6
+    alert_rule_test:
+      - alertname: PollPipelineRestarted
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, gang: ring, advisory: restarted}
+            exp_annotations:
+              summary: ml/ring failed, and was restarted in place. The culprit is r1.
+              description: "Next: poll-pipeline incidents -n ml"
+              runbook: docs/alerts.md#pollpipelinerestarted
+          - exp_labels: {severity: warning, namespace: ml, pod: lone, advisory: restarted}
+            exp_annotations:
+              summary: ml/lone failed, and was restarted in place.
+              description: "Next: poll-pipeline incidents -n ml"
+              runbook: docs/alerts.md#pollpipelinerestarted
+      - {alertname: PollPipelineRestarted, eval_time: 5m, exp_alerts: []}
+      - alertname: PollPipelineCrashLoop
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, gang: ring, advisory: crash-loop}
+            exp_annotations:
+              summary: ml/ring is in a crash loop. The culprit is r1.
+              description: "Next: poll-pipeline incidents -n ml"
+              runbook: docs/alerts.md#pollpipelinecrashloop
+
+  - name: a gang that runs again is said to have had the controller's culprit, whoever died first
+    interval: 1m
+    input_series:
+      - series: poll_pipeline_last_death_timestamp_seconds{namespace="ml", pod="r0", reason="exit-code"}
+        values: 20x3
+      - series: poll_pipeline_gang_member_info{namespace="ml", pod="r0", gang="ring"}
+        values: 1x3
+      - series: poll_pipeline_gang_verdict_timestamp_seconds{namespace="ml", gang="ring", status="running", reason="logging", confidence="high", culprit="r1"}
+        values: 0+60x3
+    alert_rule_test:
+      - alertname: PollPipelineGangFailed
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: ml, gang: ring}
+            exp_annotations:
+              summary: The gang ml/ring has failed. It runs again, and the culprit was r1.
+              description: "Next: kubectl logs -n ml r1"
+              runbook: docs/alerts.md#pollpipelinegangfailed
+
   - name: ranks that hang on after a dead peer's series have ended still warn
     interval: 1m
     input_series:

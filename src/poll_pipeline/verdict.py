@@ -285,6 +285,8 @@ class Gang:
     # Only of a culprit whose status is `unknown`, as on a lost node.
     culprit_summary: str | None = None
     culprit_remedy: Remedy | None = None
+    # The first cause among all members, if one has died or has just restarted.
+    failure: "Failure | None" = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -347,6 +349,25 @@ class Failure:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Restart:
+    """A recent restart, `in_place` or of the container. `Verdict.failure` says why, unless a peer caused it.
+
+    `step` is the last before it, and `ranks` is what they were doing if the job hung. `resumed` is when it took
+    its first step again, and the work that it repeats is known from then. `in_a_row` counts the restarts
+    that got no further than the one before.
+    """
+
+    time: datetime
+    in_place: bool
+    in_a_row: int = 1
+    step: int | float | None = None
+    ranks: RankEvidence | None = None
+    resumed: datetime | None = None
+    repeated_steps: int = 0
+    repeated_seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Verdict:
     """One judgement of one workload, with the evidence for it."""
 
@@ -377,6 +398,7 @@ class Verdict:
     failure: Failure | None = None
     # The pod's labels that the administrator chose, such as a team or a queue.
     labels: dict[str, str] = field(default_factory=dict)
+    restart: Restart | None = None
 
     def to_json(self) -> str:
         """Return one line of JSON, as `--json` prints it."""

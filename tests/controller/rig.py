@@ -140,6 +140,10 @@ class Rig:
         self.api = MadeUpApi()
         self.leading = True
         self._agents = []
+        self.start_controller()
+
+    def start_controller(self):
+        """Another knows only what the API server and the agents have."""
         self._feed = PodFeed(self.api, "ml", keep=see)
         self._listed = None
         settings = Settings(interval=INTERVAL, probe_timeout=60)

@@ -74,6 +74,15 @@ groups:
             * on (namespace, pod) group_left (gang) topk by (namespace, pod) (1, pod:poll_pipeline_gang_member:recent))
           or group by (namespace, pod, advisory) (
             pod:poll_pipeline_step_advisory:due unless on (namespace, pod) pod:poll_pipeline_left_to_gang:group)
+      - record: pod:poll_pipeline_restart_advisory:recent
+        expr: |
+          group by (namespace, pod, advisory) (last_over_time(poll_pipeline_advisory{advisory=~"restarted|crash-loop"}[2m]))
+      - record: workload:poll_pipeline_restart_advisory:recent
+        expr: |
+          group by (namespace, gang, advisory) (
+            pod:poll_pipeline_restart_advisory:recent
+            * on (namespace, pod) group_left (gang) topk by (namespace, pod) (1, pod:poll_pipeline_gang_member:recent))
+          or pod:poll_pipeline_restart_advisory:recent unless on (namespace, pod) pod:poll_pipeline_left_to_gang:group
       # One series for each pod and each gang, with the labels of the setting pod_labels if it has any.
       # The agents' series have those already. An alert that groups them away gets them back from here.
       - record: workload:poll_pipeline_labels:info
@@ -87,7 +96,8 @@ groups:
           or on (namespace, pod, gang) group by (namespace, gang) (
             gang:poll_pipeline_gang_verdict:latest or pod:poll_pipeline_gang_member:recent)
           or on (namespace, pod, gang) group by (namespace, pod) (
-            pod:poll_pipeline_step_advisory:recent or poll_pipeline_advisory or poll_pipeline_pod_unscheduled)
+            pod:poll_pipeline_step_advisory:recent or pod:poll_pipeline_restart_advisory:recent
+            or poll_pipeline_advisory or poll_pipeline_pod_unscheduled)
       # Each reason of a stall or a death in words, for the alerts' text.
       - {record: "reason:poll_pipeline_cause:info", expr: vector(1), labels: {reason: upload-stuck, cause: the peer has stopped taking data}}
       - {record: "reason:poll_pipeline_cause:info", expr: vector(1), labels: {reason: close-wait-unread, cause: the peer closed the connection and nothing has read that}}
@@ -115,6 +125,7 @@ groups:
       - {record: "reason:poll_pipeline_cause:info", expr: vector(1), labels: {reason: signal, cause: a signal killed it}}
       - {record: "reason:poll_pipeline_cause:info", expr: vector(1), labels: {reason: oom-killed, cause: it ran out of memory}}
       - {record: "reason:poll_pipeline_cause:info", expr: vector(1), labels: {reason: crash-loop, cause: it crashes after each restart}}
+      - {record: "reason:poll_pipeline_cause:info", expr: vector(1), labels: {reason: restarted, cause: it failed and was restarted in place}}
       - {record: "reason:poll_pipeline_cause:info", expr: vector(1), labels: {reason: process-gone, cause: its main process has vanished}}
       - {record: "reason:poll_pipeline_cause:info", expr: vector(1), labels: {reason: node-lost, cause: its node has stopped answering}}
 
@@ -132,13 +143,16 @@ groups:
             {{ with printf "gang:poll_pipeline_gang_verdict:latest{%s, status!='running'}" $gang | query -}}
             It is {{ first . | label "status" }} ({{ first . | label "reason" }}), and
             {{ with first . | label "culprit" }}the culprit is {{ . }}{{ else }}no rank stands out{{ end }}.
+            {{- else }}{{ with printf "gang:poll_pipeline_gang_verdict:latest{%s, culprit!=''}" $gang | query -}}
+            It runs again, and the culprit was {{ first . | label "culprit" }}.
             {{- else }}{{ with printf "bottomk(1, pod:poll_pipeline_gang_death:timestamp{%s})" $gang | query -}}
             It runs again; {{ first . | label "pod" }} died first.
-            {{- end }}{{ end }}
+            {{- end }}{{ end }}{{ end }}
           description: &about-gang >-
             {{- $gang := printf "namespace=%q, gang=%q" $labels.namespace $labels.gang }}
             {{- $tool := "kubectl logs" }}{{ $pod := "" }}
             {{- range printf "bottomk(1, pod:poll_pipeline_gang_death:timestamp{%s})" $gang | query }}{{ $pod = .Labels.pod }}{{ end }}
+            {{- range printf "gang:poll_pipeline_gang_verdict:latest{%s, culprit!=''}" $gang | query }}{{ $pod = .Labels.culprit }}{{ end }}
             {{- range printf "gang:poll_pipeline_gang_verdict:latest{%s, status!='running'}" $gang | query }}
             {{- if ne .Labels.status "dead" }}{{ $tool = "poll-pipeline explain" }}{{ $pod = "" }}{{ end }}
             {{- with .Labels.culprit }}{{ $pod = . }}{{ end }}
@@ -253,6 +267,33 @@ groups:
             {{- with $labels.node }}Node: {{ . }}. {{ end -}}
             Next: kubectl logs -n {{ $labels.namespace }} {{ $labels.pod }}
           runbook: docs/alerts.md#pollpipelinedied
+
+      # Its container lived on, so no death was seen.
+      - alert: PollPipelineRestarted
+        expr: |
+          workload:poll_pipeline_restart_advisory:recent{advisory="restarted"}
+          * on (namespace, pod, gang) group_right (advisory) workload:poll_pipeline_labels:info
+          unless on (namespace, pod, gang) workload:poll_pipeline_restart_advisory:recent{advisory="crash-loop"}
+        labels:
+          severity: warning
+        annotations:
+          summary: &restarted >-
+            {{ $labels.namespace }}/{{ $labels.gang }}{{ $labels.pod }}
+            {{ if eq $labels.advisory "crash-loop" }}is in a crash loop{{ else }}failed, and was restarted in place{{ end }}.
+            {{- range printf "gang:poll_pipeline_gang_verdict:latest{namespace=%q, gang=%q, culprit!=''}" $labels.namespace $labels.gang | query }}
+            The culprit is {{ .Labels.culprit }}.{{ end }}
+          description: &incidents "Next: poll-pipeline incidents -n {{ $labels.namespace }}"
+          runbook: docs/alerts.md#pollpipelinerestarted
+      - alert: PollPipelineCrashLoop
+        expr: |
+          workload:poll_pipeline_restart_advisory:recent{advisory="crash-loop"}
+          * on (namespace, pod, gang) group_right (advisory) workload:poll_pipeline_labels:info
+        labels:
+          severity: warning
+        annotations:
+          summary: *restarted
+          description: *incidents
+          runbook: docs/alerts.md#pollpipelinecrashloop
 
       # A training image can take a quarter of an hour to pull.
       - alert: PollPipelineNeverStarted

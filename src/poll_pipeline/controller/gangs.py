@@ -1,11 +1,16 @@
 """A gang as the controller follows it: its members' states, its history and its latest judgement."""
 
 import math
+import re
+from dataclasses import replace
 
 from poll_pipeline import gangs
 from poll_pipeline.controller.pod_state import PodState
+from poll_pipeline.gangs.history import Blame, Conclusion
 from poll_pipeline.model.reasons import Reason
 from poll_pipeline.verdict import Verdict
+
+_POD_NAME = re.compile(r"[a-z0-9.-]{1,253}")
 
 
 class GangState:
@@ -40,6 +45,8 @@ class GangState:
     def judge(self, now: float, interval: float) -> None:
         pod_states, self.judged_at = self.pod_states.values(), now
         self.has_news = self.dated = False
+        if not self._history.confirmed:
+            self._history = replace(self._history, conclusion=self._inherited() or self._history.conclusion)
         # Half a gang would be misjudged: the rank that works may be with the agent that answers last.
         self.undecided = not self._verdicts and any(pod_state.pending for pod_state in pod_states)
         if self.undecided or not any(pod_state.answer for pod_state in pod_states):
@@ -52,6 +59,19 @@ class GangState:
         ]
         self._history, verdicts, self.verdict = gangs.judge_gang(self._history, members, now, interval)
         self._verdicts = {member.key: verdict for member, verdict in zip(members, verdicts, strict=True)}
+
+    def _inherited(self) -> Conclusion | None:
+        """Whom the last controller blamed. Only it saw in which order the members fell.
+
+        A tenant can write the annotation, so nothing but a pod's name is taken, and recovery does not go by it.
+        """
+        words = [state.pod.word for state in self.pod_states.values() if state.pod.word]
+        culprit = max(words, key=lambda word: word.time).culprit if words else None
+        events = frozenset(word.event for word in words if word.event)
+        if not (culprit and events and _POD_NAME.fullmatch(culprit)):
+            return None
+        key = next((uid for uid, state in self.pod_states.items() if state.pod.name == culprit), culprit)
+        return Conclusion(Blame(key, culprit, "failed first"), events, inherited=True)
 
     def _seats(self, pod_state: PodState) -> bool:
         """Without an answer, a pod that has ended has left, and a new one has yet to join."""

@@ -158,4 +158,4 @@ def _with_published_stacks(answer: Verdict, pod: SeenPod) -> Verdict:
 
 def _is_plainly_healthy(verdict: Verdict) -> bool:
     well = verdict.status in (Status.RUNNING, Status.DONE)
-    return well and not (verdict.suspect or verdict.advisories or verdict.gang)
+    return well and not (verdict.suspect or verdict.advisories or verdict.gang or verdict.restart)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from poll_pipeline.gangs import membership_of
 from poll_pipeline.gangs.membership import GROUP_ANNOTATIONS
+from poll_pipeline.gangs.terms import FailureEvent, failure_event
 from poll_pipeline.kube.leases import LeaseName
 from poll_pipeline.model.accelerators import FRACTION_ANNOTATIONS
 from poll_pipeline.model.pod import MAIN_CONTAINER_ANNOTATIONS, Json, Pod
@@ -70,15 +71,20 @@ class GangAnnotation(NamedTuple):
     final: bool
     # The whole verdict, if it has advisories. They tell a new leader what the webhook has heard.
     advised: Verdict | None
+    # They tell a new controller who was blamed for the member's death or restart.
+    culprit: str | None
+    event: FailureEvent | None
 
     @classmethod
     def of(cls, publication: Publication) -> Self:
         verdict, gang = publication.verdict, publication.verdict.gang
         # Until a gang fails, its summary counts those who wait, and so changes from tick to tick.
-        summary = gang.summary if gang and gang.status not in (Status.RUNNING, Status.UNKNOWN) else None
+        failed = gang and (gang.failure or gang.status not in (Status.RUNNING, Status.UNKNOWN))
+        summary = gang.summary if gang and failed else None
         place = (gang.name, gang.role, gang.culprit, gang.status, summary) if gang else ()
         key, advised = (*annotation_key(verdict), *place), verdict if verdict.advisories else None
-        return cls(publication.agent, key, verdict.time, verdict.status in ENDINGS, advised)
+        final, culprit = verdict.status in ENDINGS, gang.culprit if gang else None
+        return cls(publication.agent, key, verdict.time, final, advised, culprit, failure_event(verdict))
 
     def says_the_same(self, other: "GangAnnotation | None") -> bool:
         return other is not None and (self.lease, self.annotation_key) == (other.lease, other.annotation_key)

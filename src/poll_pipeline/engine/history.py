@@ -15,6 +15,7 @@ from poll_pipeline.engine.hardware import HardwareHistory
 from poll_pipeline.engine.looks import LookHistory
 from poll_pipeline.engine.progress.inquiry import Inquiry
 from poll_pipeline.engine.progress.memory import StepMemory
+from poll_pipeline.engine.restarts.memory import RestartMemory
 from poll_pipeline.engine.rules.memory import RuleMemory
 from poll_pipeline.engine.rules.pace import Pace
 from poll_pipeline.engine.signals import Tracks
@@ -53,6 +54,7 @@ class History(Tracks):
     inquiry: Inquiry = field(default_factory=Inquiry)
     hardware: HardwareHistory = field(default_factory=HardwareHistory)
     errors: ErrorMemory = field(default_factory=ErrorMemory)
+    restarts: RestartMemory = field(default_factory=RestartMemory)
     phase: str | None = None
 
     # The latest successful sample, and the span since the one before.

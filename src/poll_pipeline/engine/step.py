@@ -9,11 +9,11 @@ from poll_pipeline.engine.clues import Moment
 from poll_pipeline.engine.evidence import gather_evidence
 from poll_pipeline.engine.failures import follow_errors, with_failure
 from poll_pipeline.engine.finding import Finding, advice
-from poll_pipeline.engine.first_error import ErrorMemory
 from poll_pipeline.engine.gpu_hangs import with_gpu_waits
 from poll_pipeline.engine.history import History
 from poll_pipeline.engine.progress.advising import with_step_advisories
 from poll_pipeline.engine.progress.following import current_progress, current_step, follow_steps
+from poll_pipeline.engine.restarts.following import after_relaunch, follow_restarts, hung_since_of
 from poll_pipeline.engine.rules.verdicts import apply_rules, refusals
 from poll_pipeline.engine.stall_context import StallContext
 from poll_pipeline.model.reasons import Reason, Trait, has_trait
@@ -25,7 +25,7 @@ _NOT_READ = Detail(sockets=Unreadable("they were not read on this tick"))
 
 
 def judge(history: History, sample: Sample, settings: Settings) -> tuple[History, Verdict]:
-    history = _history_for(history, sample)
+    history = before = _history_for(history, sample, settings)
     lifecycle, readings = sample.lifecycle, sample.readings
     quiet = progress_age = None
     if isinstance(readings, Readings) and lifecycle.exit is None:
@@ -54,7 +54,13 @@ def judge(history: History, sample: Sample, settings: Settings) -> tuple[History
 
     history, finding = with_failure(follow_errors(history, sample, settings), sample, finding)
     if finding.status is Status.DEAD and settings.stacks:
-        evidence = replace(evidence, stacks=history.looks.last_stacks)
+        finding = replace(finding, stacks=history.looks.last_stacks)
+    history, finding = follow_restarts(before, history, sample, finding, settings)
+    if finding.stacks is not evidence.stacks or finding.ranks is not evidence.ranks:
+        evidence = replace(evidence, stacks=finding.stacks, ranks=finding.ranks, doubts=finding.doubts)
+    if (hung_since := hung_since_of(history, sample.time, settings)) is not None:
+        progress_age = sample.time - hung_since
+        quiet = None if quiet is None else round(progress_age, 2)
 
     history = replace(
         history,
@@ -85,10 +91,11 @@ def judge(history: History, sample: Sample, settings: Settings) -> tuple[History
         progress=current_progress(history, sample),
         rule=finding.rule,
         failure=history.errors.death or history.errors.previous,
+        restart=None if finding.status in ENDINGS else history.restarts.restart,
     )
 
 
-def _history_for(history: History, sample: Sample) -> History:
+def _history_for(history: History, sample: Sample, settings: Settings) -> History:
     """Start afresh for a new container, a relaunched job or a rebooted machine."""
     container_id = sample.workload.container_id or history.container_id
     renewed = container_id != history.container_id
@@ -96,8 +103,10 @@ def _history_for(history: History, sample: Sample) -> History:
         renewed |= sample.readings.launch != history.launch or sample.readings.clock < history.now.clock
     if not renewed:
         return history
-    errors = ErrorMemory(previous=history.errors.death or history.errors.previous, text=history.errors.text)
-    return History(container_id=container_id, last_exit=history.last_exit, errors=errors)
+    errors, restarts = after_relaunch(
+        history, sample.time, settings, in_place=container_id == history.container_id
+    )
+    return History(container_id=container_id, last_exit=history.last_exit, errors=errors, restarts=restarts)
 
 
 def _judge_without_readings(sample: Sample) -> Finding:

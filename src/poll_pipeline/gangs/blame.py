@@ -6,22 +6,26 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from poll_pipeline.gangs.failures import died_violently
-from poll_pipeline.gangs.hangs import faulty_members
-from poll_pipeline.gangs.history import GangHistory, MemberFailure, MemberHistory
+from poll_pipeline.gangs.hangs import faulty_members, gang_stacks
+from poll_pipeline.gangs.history import Blame, GangHistory, MemberFailure, MemberHistory
 from poll_pipeline.gangs.terms import (
     cause,
+    failure_kind,
     has_advisory,
     has_hardware_fault,
+    has_own_failure,
     is_at_fault,
     is_disrupted,
     is_live,
     is_no_rank,
     is_quiet,
     is_wedged,
+    ranks_before_failure,
+    recent_failure,
 )
 from poll_pipeline.model.reasons import Reason
 from poll_pipeline.model.stacks import RANK_WAITS
-from poll_pipeline.verdict import Stack
+from poll_pipeline.verdict import FailureKind, Stack
 
 _WAITS_FOR_PEERS = (None, Reason.NO_PROGRESS, Reason.COLLECTIVE_HANG, Reason.RENDEZVOUS_WAIT)
 _BROKEN_RULES = (Reason.PROGRESS_OVERDUE, Reason.FAILURE_LOGGED)
@@ -32,13 +36,6 @@ _FAULTS: dict[str | None, str] = {
     Reason.GPU_FAULT: "has a GPU that failed",
     Reason.RDMA_DOWN: "has an RDMA port that went down",
 }
-
-
-class Blame(NamedTuple):
-    key: str
-    pod: str
-    # Completes "The culprit is POD: it ...".
-    why: str
 
 
 @dataclass(frozen=True)
@@ -74,8 +71,9 @@ class _Weight(IntEnum):
     EXITED = 1
     # One rank often logs for all, and a peer's fault then shows in its log.
     BROKE_A_RULE = 2
-    OWN_FAULT = 3
-    STRUCK = 4
+    RAISED = 3
+    OWN_FAULT = 4
+    STRUCK = 5
 
 
 class _Origin(NamedTuple):
@@ -90,6 +88,11 @@ def find_culprit(context: BlameContext) -> Blame | None:
     if faulty and not context.history.failures and not _has_other_fault(context):
         return _one_node(faulty)
     origins = list(_origins(context))
+    if timeouts := _timeouts(context):
+        # Whoever exits or is deleted from the first timeout on is only its result.
+        origins = [one for one in origins if one.began < min(timeouts) - context.slack or _is_struck(one)]
+        if not origins and (awaited := _the_one_waited_for(context)):
+            return awaited
     earliest = min((origin.began for origin in origins), default=0.0)
     first = [origin for origin in origins if origin.began <= earliest + context.slack]
     weight = max((origin.weight for origin in first), default=_Weight.DELETED)
@@ -129,6 +132,36 @@ def odd_stack(stacks: Sequence[Stack]) -> Stack | None:
     return single[0] if len(single) == 1 else None
 
 
+def _timeouts(context: BlameContext) -> list[float]:
+    """When each member fell whose own verdict says that it had hung."""
+    tracks = (failure.track for failure in context.history.failures.values())
+    return [track.seen_at for track in tracks if failure_kind(track.verdict) is FailureKind.HANG]
+
+
+def _is_struck(origin: _Origin) -> bool:
+    return origin.weight in (_Weight.RAISED, _Weight.STRUCK)
+
+
+def _the_one_waited_for(context: BlameContext) -> Blame | None:
+    """The member whose rank was outside the collective, or else the only one that was not seen to wait."""
+    history = context.history
+    tracks = {key: track for key, track in history.tracks.items() if key in context.ranks}
+    tracks |= {key: failure.track for key, failure in history.failures.items()}
+    ranks = {key: seen for key, track in tracks.items() if (seen := ranks_before_failure(track.verdict))}
+    outside = [key for key, seen in ranks.items() if seen.state != "collective"]
+    waited = {key for key, track in tracks.items() if failure_kind(track.verdict) is FailureKind.HANG}
+    odd = odd_stack(gang_stacks([track.verdict for track in tracks.values()]))
+    for keys in (
+        [key for key in outside if ranks[key].culprit is not None],
+        outside,
+        [key for key in tracks if key not in ranks and key not in waited],
+        [key for key, track in tracks.items() if odd and track.pod in odd.pods],
+    ):
+        if len(keys) == 1:
+            return Blame(keys[0], tracks[keys[0]].pod, "kept the others waiting until they timed out")
+    return None
+
+
 def _has_other_fault(context: BlameContext) -> bool:
     verdicts = [track.verdict for track in context.standing.values()]
     sure = any(cause(verdict) == Reason.GPU_FAULT for verdict in verdicts)
@@ -165,13 +198,14 @@ def _fall(key: str, failure: MemberFailure) -> _Origin | None:
     if is_disrupted(verdict):
         weight = _Weight.DELETED if verdict.reason == Reason.DELETED else _Weight.STRUCK
         return _Origin(track.seen_at, weight, Blame(key, track.pod, f"was {verdict.reason}"))
-    if failure.timed_out:
+    if failure.timed_out or failure_kind(verdict) is FailureKind.PEER:
         return None
-    weight = _Weight.STRUCK if died_violently(track) else _Weight.EXITED
+    own = recent_failure(verdict) if has_own_failure(verdict) else None
+    violent = died_violently(track) and not (verdict.restart and verdict.restart.in_place)
+    weight = _Weight.STRUCK if violent else _Weight.RAISED if own else _Weight.EXITED
     out_of_memory = verdict.last_exit is not None and verdict.last_exit.oom_killed
-    return _Origin(
-        track.seen_at, weight, Blame(key, track.pod, "ran out of memory" if out_of_memory else "died")
-    )
+    blame = Blame(key, track.pod, "ran out of memory" if out_of_memory else "died")
+    return _Origin(track.moment_of(own.time) if own else track.seen_at, weight, blame)
 
 
 def _held_up(key: str, track: MemberHistory, reason: str | None) -> Blame:
@@ -182,7 +216,7 @@ def _last_one_standing(context: BlameContext) -> Blame | None:
     """The rank that the others timed out on was not in the collective, and so did not time out."""
     why = "outlived peers that timed out waiting"
     survivors = (Blame(key, track.pod, why) for key, track in context.ranks.items())
-    return _only(survivors) if context.history.failures else None
+    return _only(survivors) if any(one.timed_out for one in context.history.failures.values()) else None
 
 
 def _quiet_among_spinners(context: BlameContext) -> Blame | None:

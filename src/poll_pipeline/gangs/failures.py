@@ -2,11 +2,20 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from datetime import datetime
 
 from poll_pipeline.gangs.history import GangHistory, MemberFailure, MemberHistory
-from poll_pipeline.gangs.terms import advances, has_advisory, has_fallen, is_disrupted, is_live, is_quiet
+from poll_pipeline.gangs.terms import (
+    advances,
+    failure_kind,
+    has_advisory,
+    has_fallen,
+    is_disrupted,
+    is_live,
+    is_quiet,
+)
 from poll_pipeline.model.reasons import Reason
-from poll_pipeline.verdict import SignalState
+from poll_pipeline.verdict import FailureKind, SignalState, Status
 
 _SIGABRT, _SIGPIPE, _SIGTERM = 6, 13, 15
 # A controller may replace crashing pods for ever, and only the first falls say who began it.
@@ -46,10 +55,49 @@ def count_failures(history: GangHistory, slack: float) -> GangHistory:
             tracks[key] = replace(track, left_behind=True)
         elif track.fresh and _fell(track) and key not in failures and len(failures) < _MOST_FAILURES:
             failures[key] = MemberFailure(track, _timed_out(track, live, slack))
+        elif key in failures and _tells_more(track, failures[key].track):
+            first = failures[key].track
+            told = replace(track.verdict, time=first.verdict.time)
+            failures[key] = MemberFailure(replace(first, verdict=told), _timed_out(track, live, slack))
     if failures and _works_again(failures.values(), live, slack):
         tracks = {key: replace(t, left_behind=has_fallen(t.verdict)) for key, t in tracks.items()}
         failures = {}
     return replace(history, tracks=tracks, failures=failures)
+
+
+def was_deleted_after_a_death(history: GangHistory, key: str) -> bool:
+    """A Job deletes the other pods when one fails, and the culprit may be among them."""
+    own = history.failures.get(key)
+    if own is None or own.track.verdict.reason != Reason.DELETED:
+        return False
+    tracks = (failure.track for failure in history.failures.values())
+    return any(t.verdict.status is Status.DEAD and t.seen_at <= own.track.seen_at for t in tracks)
+
+
+def with_restarts(history: GangHistory, *, in_trouble: bool) -> GangHistory:
+    """A history in which the members that have just restarted count as fallen, since the time of their restart.
+
+    `in_trouble`: the gang has failed again, which a restart that it had got over does not explain.
+    """
+    restarts = {
+        key: (track, restart)
+        for key, track in history.tracks.items()
+        if (restart := track.verdict.restart) and is_live(track.verdict)
+        if not (in_trouble and restart.resumed)
+    }
+    failed_at = [track.moment_of(r.time) for track, r in restarts.values() if track.verdict.failure]
+    if not failed_at:
+        return history
+    failures = {
+        key: MemberFailure(_at(track, restart.time), failure_kind(track.verdict) is FailureKind.HANG)
+        for key, (track, restart) in restarts.items()
+        if restart.resumed is None or track.moment_of(restart.resumed) >= max(failed_at)
+    }
+    return replace(history, failures=failures | history.failures)
+
+
+def _at(track: MemberHistory, time: datetime) -> MemberHistory:
+    return replace(track, verdict=replace(track.verdict, time=time), seen_at=track.moment_of(time))
 
 
 def _fell(track: MemberHistory) -> bool:
@@ -61,8 +109,18 @@ def _fell(track: MemberHistory) -> bool:
     )
 
 
+def _tells_more(track: MemberHistory, first: MemberHistory) -> bool:
+    """The stacks of a death, and its cause, can come a moment after it."""
+    new, old = track.verdict, first.verdict
+    same_end = (new.status, new.workload.container_id) == (old.status, old.workload.container_id)
+    more = new.failure != old.failure or len(new.evidence.stacks) > len(old.evidence.stacks)
+    return same_end and has_fallen(new) and more
+
+
 def _timed_out(track: MemberHistory, live: Collection[MemberHistory], slack: float) -> bool:
     before, ending = track.previous, track.verdict.last_exit
+    if (kind := failure_kind(track.verdict)) not in (None, FailureKind.UNKNOWN):
+        return kind is FailureKind.HANG
     if before is None or is_disrupted(track.verdict) or died_violently(track):
         return False
     if is_quiet(before):

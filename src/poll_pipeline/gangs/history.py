@@ -6,11 +6,13 @@ here are on the caller's clock: when it first held a verdict.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from statistics import median
+from typing import NamedTuple
 
-from poll_pipeline.gangs.terms import advances, is_quiet
+from poll_pipeline.gangs.terms import FailureEvent, advances, is_quiet
 from poll_pipeline.model.sample import Membership
-from poll_pipeline.verdict import Status, Verdict
+from poll_pipeline.verdict import Stack, Status, Verdict
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,10 @@ class MemberHistory:
     def pod(self) -> str:
         return self.verdict.workload.pod or self.verdict.workload.name
 
+    def moment_of(self, time: datetime) -> float:
+        """A time in its verdict, on the caller's clock."""
+        return self.seen_at - (self.verdict.time - time).total_seconds()
+
     @property
     def quiet_since(self) -> float:
         return self.seen_at - (self.verdict.quiet_seconds or 0.0)
@@ -69,6 +75,26 @@ class MemberFailure:
     timed_out: bool
 
 
+class Blame(NamedTuple):
+    key: str
+    pod: str
+    # Completes "The culprit is POD: it ...".
+    why: str
+
+
+@dataclass(frozen=True, slots=True)
+class Conclusion:
+    """Who was last found to be the culprit, and the deaths and restarts from which that followed."""
+
+    blame: Blame
+    events: frozenset[FailureEvent]
+    rank: int | None = None
+    node: str | None = None
+    stacks: tuple[Stack, ...] = ()
+    # An earlier controller came to it, and its members may have gone since.
+    inherited: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class GangHistory:
     """Its size depends on the number of members alone."""
@@ -77,11 +103,12 @@ class GangHistory:
     failures: dict[str, MemberFailure] = field(default_factory=dict)
     # The pods are known to work together.
     confirmed: bool = False
+    conclusion: Conclusion | None = None
 
     def observe(self, members: Sequence[Member], now: float) -> "GangHistory":
         tracks = {member.key: self._track(member, now) for member in members}
         confirmed = self.confirmed or any(m.membership.certain for m in members) or _linked(members, tracks)
-        return GangHistory(tracks, self.failures, confirmed)
+        return replace(self, tracks=tracks, confirmed=confirmed)
 
     def slack(self, interval: float) -> float:
         """Two events must be this far apart for their order to be known: a tick, and a poll."""

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from poll_pipeline.gangs.blame import Blame
-from poll_pipeline.gangs.history import Member, MemberHistory
+from poll_pipeline.gangs.history import Blame, Member, MemberHistory
 from poll_pipeline.gangs.terms import advances
 from poll_pipeline.model.reasons import Reason
 from poll_pipeline.util.formatting import count

@@ -4,20 +4,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from poll_pipeline.gangs.blame import Blame, BlameContext, blame_for_hang, find_culprit, odd_stack
-from poll_pipeline.gangs.failures import count_failures, is_replaced
+from poll_pipeline.gangs.blame import BlameContext, blame_for_hang, find_culprit
+from poll_pipeline.gangs.failures import count_failures, is_replaced, was_deleted_after_a_death, with_restarts
+from poll_pipeline.gangs.first_cause import conclude, describe_restart, gang_failure
 from poll_pipeline.gangs.hangs import as_hung, gang_stacks, is_hung
-from poll_pipeline.gangs.history import GangHistory, Member, MemberHistory
+from poll_pipeline.gangs.history import Blame, GangHistory, Member, MemberHistory
 from poll_pipeline.gangs.lost_nodes import blame_for_lost_node, marked_if_lost, with_culprits_finding
 from poll_pipeline.gangs.overdue import with_overdue_shared
 from poll_pipeline.gangs.straggler import follow_stragglers, with_straggler
-from poll_pipeline.gangs.terms import has_advisory, has_hardware_fault, is_disrupted, is_live
+from poll_pipeline.gangs.terms import failure_kind, has_advisory, has_hardware_fault, is_disrupted, is_live
 from poll_pipeline.gangs.waiting import as_waiting, latest_worker, note_long_waits, waits_for
 from poll_pipeline.model.ranking import urgency
 from poll_pipeline.model.reasons import Reason
+from poll_pipeline.model.restarts import NO_CAUSE
 from poll_pipeline.model.stacks import describe_stacks
 from poll_pipeline.util.formatting import count
-from poll_pipeline.verdict import STALLS, Gang, GangRole, Stack, Status, Verdict
+from poll_pipeline.verdict import STALLS, FailureKind, Gang, GangRole, Status, Verdict
 
 _FAILURES = STALLS | {Status.DEAD}
 
@@ -72,23 +74,31 @@ def judge_gang(history: GangHistory, members: Sequence[Member], now: float, inte
     if hung := not history.failures and is_hung(own.values(), addresses):
         verdicts |= as_hung(own)
     counted = _counted(history, verdicts)
-    stacks = gang_stacks(counted.values())
     troubled = any(v.status in _FAILURES or has_advisory(v, "collective-spin") for v in counted.values())
-    context = BlameContext(history, now, slack)
+    context = BlameContext(with_restarts(history, in_trouble=troubled), now, slack)
+    restarted = context.history is not history
+    stacks = gang_stacks(counted.values())
     if blame := blame_for_lost_node(history.tracks):
-        troubled = True
+        # It is found late, and overrules whoever was blamed meanwhile.
+        troubled, context = True, replace(context, history=replace(context.history, conclusion=None))
     # With one member in sight there is nobody to compare it with.
-    elif troubled and len(history.tracks | history.failures) > 1:
-        blame = blame_for_hang(history.tracks, stacks) if hung else find_culprit(context)
+    elif (troubled or restarted) and len(history.tracks | history.failures) > 1:
+        standing = {key: history.tracks[key] for key in own}
+        blame = blame_for_hang(standing, stacks) if hung else find_culprit(context)
+    history = replace(history, conclusion=conclude(context.history, blame, stacks))
+    found = history.conclusion if troubled or restarted else None
+    blame, rank, node = (found.blame, found.rank, found.node) if found else (None, None, None)
+    stacks = found.stacks if found else stacks if troubled or restarted else ()
     culprit = history.tracks[blame.key].verdict if blame and blame.key in history.tracks else None
-    rank = _culprit_rank(culprit, stacks) if culprit else None
     gpu = _culprit_gpu(culprit, rank) if culprit else None
+    failure = gang_failure(context.history, found) if troubled or restarted else None
     straggler = slowest.pod if slowest else None
-    lead = _lead(counted, blame)
-    node = culprit.workload.node if culprit else None
-    if troubled:
+    lead = _lead(counted, blame, history)
+    if troubled or restarted:
         where = describe_stacks(stacks) if any(stack.ranks for stack in stacks) else ""
-        summary = f"{_describe_trouble(blame, context, rank, node, gpu, hung=hung)} {where}".strip()
+        told = failure.summary if failure and blame and failure.kind not in NO_CAUSE else None
+        what = told or _describe_trouble(blame, context, rank, node, gpu, hung=hung)
+        summary = f"{what} {where if troubled else describe_restart(counted.values())}".strip()
     else:
         summary = _describe_health(counted, straggler)
     gang = GangVerdict(
@@ -113,8 +123,9 @@ def judge_gang(history: GangHistory, members: Sequence[Member], now: float, inte
             summary,
             rank,
             node,
-            stacks if troubled else (),
+            stacks,
             gpu,
+            failure=failure,
         )
         return replace(verdicts[key], gang=with_culprits_finding(place, culprit))
 
@@ -139,16 +150,20 @@ def _counted(history: GangHistory, verdicts: dict[str, Verdict]) -> dict[str, Ve
     return counted or verdicts
 
 
-def _lead(counted: dict[str, Verdict], blame: Blame | None) -> Verdict:
+def _lead(counted: dict[str, Verdict], blame: Blame | None, history: GangHistory) -> Verdict:
     culprit = counted.get(blame.key) if blame else None
     if culprit and culprit.status in _FAILURES:
         return culprit
     removed = culprit and (is_disrupted(culprit) or culprit.reason == Reason.NODE_LOST)
+    removed = removed and not (blame and was_deleted_after_a_death(history, blame.key))
     if culprit and removed and not any(v.status in STALLS for v in counted.values()):
         # The others crashed because it was taken away, which says nothing about the job.
         return culprit
 
-    return min(counted.values(), key=urgency)
+    # Of the dead, one that has a cause says more than one that only lost its peer.
+    return min(
+        counted.values(), key=lambda v: (urgency(v)[:3], failure_kind(v) is FailureKind.PEER, urgency(v))
+    )
 
 
 def _role(key: str, track: MemberHistory, blame: Blame | None) -> GangRole:
@@ -157,14 +172,6 @@ def _role(key: str, track: MemberHistory, blame: Blame | None) -> GangRole:
     bystander = track.left_behind or track.verdict.status is Status.DONE
     # A pod that took the culprit's place under the same name is not its own victim.
     return GangRole.VICTIM if blame and not bystander and track.pod != blame.pod else GangRole.MEMBER
-
-
-def _culprit_rank(culprit: Verdict, stacks: tuple[Stack, ...]) -> int | None:
-    ranks = culprit.evidence.ranks
-    if ranks is None or ranks.culprit is not None:
-        return ranks.culprit if ranks else None
-    odd = ranks.numbers if len(ranks.numbers) == 1 else stack.ranks if (stack := odd_stack(stacks)) else ()
-    return odd[0] if len(odd) == 1 and odd[0] in ranks.numbers else None
 
 
 def _culprit_gpu(culprit: Verdict, rank: int | None) -> int | None:

@@ -1,11 +1,24 @@
 """What one member's verdict says, in the terms in which the gang's rules are stated."""
 
 from collections.abc import Collection
+from datetime import datetime
 
 from poll_pipeline.model.ranking import pages
 from poll_pipeline.model.reasons import Reason, Trait, has_trait
 from poll_pipeline.model.sample import Wait
-from poll_pipeline.verdict import STALLS, Signal, SignalState, Status, Verdict
+from poll_pipeline.verdict import (
+    STALLS,
+    Failure,
+    FailureKind,
+    RankEvidence,
+    Signal,
+    SignalState,
+    Status,
+    Verdict,
+)
+
+# A pod's uid, and what tells one of its failures from the next. A death and the restart after it are one event.
+FailureEvent = tuple[str | None, datetime | str | None]
 
 
 def has_advisory(verdict: Verdict, name: str) -> bool:
@@ -39,6 +52,33 @@ def has_fallen(verdict: Verdict) -> bool:
 
 def is_live(verdict: Verdict) -> bool:
     return not has_fallen(verdict) and verdict.status is not Status.DONE
+
+
+def failure_event(verdict: Verdict) -> FailureEvent | None:
+    """None unless it has fallen or has just restarted."""
+    if timed := recent_failure(verdict) or verdict.restart:
+        return verdict.workload.uid, timed.time
+    return (verdict.workload.uid, verdict.workload.container_id) if has_fallen(verdict) else None
+
+
+def recent_failure(verdict: Verdict) -> Failure | None:
+    """A verdict keeps the cause of a restart long after that has ceased to bear on the gang."""
+    return verdict.failure if verdict.status is Status.DEAD or verdict.restart else None
+
+
+def failure_kind(verdict: Verdict) -> FailureKind | None:
+    """A restart that has no failure of its own was a peer's doing."""
+    failure = recent_failure(verdict)
+    return failure.kind if failure else FailureKind.PEER if verdict.restart and is_live(verdict) else None
+
+
+def has_own_failure(verdict: Verdict) -> bool:
+    """Whether it failed in a way that no peer brings about."""
+    return failure_kind(verdict) not in (None, FailureKind.HANG, FailureKind.PEER, FailureKind.UNKNOWN)
+
+
+def ranks_before_failure(verdict: Verdict) -> RankEvidence | None:
+    return (verdict.restart and verdict.restart.ranks) or verdict.evidence.ranks
 
 
 def cause(verdict: Verdict) -> str | None:

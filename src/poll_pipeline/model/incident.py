@@ -74,6 +74,8 @@ class Incident:
     # Both are 0 without a restart, or where the log shows no steps.
     repeated_steps: int = 0
     repeated_seconds: float = 0.0
+    # When the last of those restarts took its first step.
+    resumed_at: AwareDatetime | None = None
     # What it cost, and in how many seconds before `stopped_at` it was first done. None until that is known.
     # What a later crash of a loop threw away is in `gpu_hours`.
     repeated_gpu_hours: float = 0.0

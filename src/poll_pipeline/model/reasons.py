@@ -74,6 +74,8 @@ class Reason(StrEnum):
     OOM_KILLED = "oom-killed"
     CRASH_LOOP = "crash-loop"
     PROCESS_GONE = "process-gone"
+    # Only an incident and its message have it: the job's processes failed, and its container started new ones.
+    RESTARTED = "restarted"
 
     NOT_STARTED = "not-started", Trait.STARTING
     NO_HISTORY = "no-history", Trait.STARTING | Trait.QUIET | Trait.OUT_OF_SIGHT

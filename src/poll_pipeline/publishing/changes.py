@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from poll_pipeline.engine import History
 from poll_pipeline.model.reasons import Reason, Trait, has_trait
+from poll_pipeline.model.restarts import CRASH_LOOP_FAILURES, awaits_first_step
 from poll_pipeline.util.digests import digest
 from poll_pipeline.verdict import STALLS, Status, Verdict
 
@@ -37,7 +38,9 @@ def next_message(
     if _is_status_news(last, verdict):
         told_of = verdict if failed or dead else replace(verdict, failure=None)
         return heard, Message(told_of, delivery_id(verdict, last))
-    if failed and not dead:
+    if failed and awaits_first_step(verdict):
+        return {**heard, f"{sink} failure": told.get(f"{sink} failure", str(oldest))}, None
+    if failed and not dead and not (verdict.restart and verdict.restart.in_a_row > CRASH_LOOP_FAILURES):
         return heard, Message(verdict, digest(verdict.workload.uid, "failure", str(failed_at)))
     return heard, None
 
@@ -89,6 +92,7 @@ def annotation_key(verdict: Verdict) -> tuple[object, ...]:
         ranks and (ranks.state, ranks.settled, ranks.step_overdue, ranks.stuck_if_overdue),
         ranks and (ranks.settled_if, ranks.steps),
         verdict.evidence.peer_wait is not None,
+        verdict.restart and (verdict.restart.time, verdict.restart.resumed),
         frozenset(verdict.labels.items()),
         verdict.failure and (verdict.failure.kind, verdict.failure.error, verdict.failure.rank),
     )

@@ -1,6 +1,7 @@
 """The sentences that Slack messages and Events share. Pure."""
 
 from poll_pipeline.model.reasons import Reason
+from poll_pipeline.model.restarts import CRASH_LOOP, RESTARTED
 from poll_pipeline.model.stacks import describe_stacks, place_of
 from poll_pipeline.verdict import STALLS, Status, Verdict
 
@@ -28,7 +29,10 @@ def stuck_place(verdict: Verdict) -> str:
 def what_happened(verdict: Verdict, *more: str) -> list[str]:
     """The cause, then `more`, the place where it is stuck and the remedy. None repeats another."""
     cause = verdict.failure.summary if verdict.failure else ""
-    summary = "" if has_restarted(verdict) else verdict.summary
+    of_restart = (
+        advisory.summary for advisory in verdict.advisories if advisory.name in (RESTARTED, CRASH_LOOP)
+    )
+    summary = next(of_restart, "") if has_restarted(verdict) else verdict.summary
     facts = [summary, *more]
     facts = facts if any(cause in fact for fact in facts) else [cause, *facts]
     stacks = (verdict.gang and verdict.gang.stacks) or verdict.evidence.stacks

@@ -4,19 +4,24 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
-from poll_pipeline.controller.incidents.subjects import FAILURES, Subject, Trouble, is_culprit, last_exit_at
+from poll_pipeline.controller.incidents.evidence import standing_on, with_news
+from poll_pipeline.controller.incidents.subjects import FAILURES, Subject, Trouble, last_exit_at
 from poll_pipeline.controller.view import FleetPod
+from poll_pipeline.engine import spans
 from poll_pipeline.model.incident import Ending, Incident
 from poll_pipeline.model.pod import COMPLETION_INDEX, Pod, seconds
 from poll_pipeline.model.reasons import Reason, Trait, has_trait
+from poll_pipeline.model.restarts import NO_CAUSE
 from poll_pipeline.recovery.decisions import DecisionReason
 from poll_pipeline.settings.annotations import declares_a_wait
 from poll_pipeline.util.digests import digest
-from poll_pipeline.verdict import STALLS, Confidence, Signal, SignalState, Status, Verdict
+from poll_pipeline.verdict import STALLS, Signal, SignalState, Status, Verdict
 
 _LONGEST_STEM = 40
+# A step this soon after the last progress was still under way then.
+_LAST_STEPS = timedelta(seconds=2)
 
 
 def opened(
@@ -26,8 +31,8 @@ def opened(
     verdict, pod = trouble.verdict, trouble.member.pod
     # The controller itself finds a gang's stall, and a member's `since` may be that of an earlier status.
     found = trouble.died_at or (now if subject.gang else min(verdict.since.timestamp(), now))
-    signs = _stopped_at(verdict), _started_at(pod, verdict), after, *_peers_progress(members, trouble)
-    stopped = min(max(signs), found)
+    signs = _failed_at(verdict) or [_stopped_at(verdict), *_peers_progress(members, trouble)]
+    stopped = min(max(*signs, _started_at(pod, verdict), after), found)
     # A gang's pods that had finished before held nothing.
     holders = (m.pod for m in members if m.pod is pod or m.pod.is_on_a_node or last_exit_at(m) >= stopped)
     held = {_seat(holder): holder for holder in holders}.values()
@@ -49,7 +54,7 @@ def opened(
         verdict=verdict,
         program=pod.program,
     )
-    return _counted(_standing_on(incident, verdict), found)
+    return _counted(standing_on(incident, verdict), found)
 
 
 def reopened(incident: Incident) -> Incident:
@@ -60,14 +65,12 @@ def followed(
     incident: Incident, members: Sequence[FleetPod], trouble: Trouble | None, now: float
 ) -> Incident:
     """While nothing is known of its pods, it stays open and its cost stands still."""
-    if trouble and _says_more(trouble.verdict, incident.verdict):
-        incident = _standing_on(incident, trouble.verdict)
     present = [member for member in members if member.pod.is_on_a_node]
     exits = map(last_exit_at, members)
     if not present:
         return _ended(incident, _how_it_left(incident, members), max(exits, default=-math.inf))
-    if workers := _at_work_again(incident, present):
-        began = min(now, max(member.verdict.since.timestamp() for member in workers))
+    if workers := _at_work_again(incident, present, now):
+        began = min(now, max(_back_since(member.verdict) for member in workers))
         return _ended(incident, _how_it_came_back(incident, present), max(began, *exits))
     if trouble is None and _is_silenced(incident, present, now):
         return _ended(incident, Ending.SILENCED, -math.inf)
@@ -75,10 +78,43 @@ def followed(
     return _counted(incident, now) if trouble or any(m.pod.disruption for m in present) else incident
 
 
+def informed(
+    incident: Incident, members: Sequence[FleetPod], trouble: Trouble | None, after: float
+) -> Incident:
+    """With what has become known of its cause and of the work that it repeats, which can be after its end."""
+    if trouble:
+        known, incident = incident.verdict.failure, with_news(incident, trouble.verdict)
+        if incident.verdict.failure != known and (failed_at := _failed_at(incident.verdict)):
+            start = _moment(max(*failed_at, _started_at(trouble.member.pod, trouble.verdict), after))
+            incident = replace(incident, stopped_at=min(incident.stopped_at, start))
+    counted = incident.resumed_at or incident.stopped_at - timedelta(seconds=1)
+    restarts = [
+        restart
+        for member in members
+        if member.confirmed and (restart := member.verdict.restart) and restart.repeated_steps
+        if restart.time > counted and incident.lasted_past(restart.time.timestamp())
+    ]
+    if (costliest := max(restarts, key=lambda restart: restart.repeated_steps, default=None)) is None:
+        return incident
+    return replace(
+        incident,
+        repeated_steps=incident.repeated_steps + costliest.repeated_steps,
+        repeated_seconds=round(incident.repeated_seconds + costliest.repeated_seconds, 1),
+        resumed_at=costliest.resumed,
+    )
+
+
 def removal(members: Sequence[FleetPod]) -> Ending | None:
     """How something outside the job has begun to remove its pods."""
     ways = {disruption[0] for member in members if (disruption := member.pod.disruption)}
     return (Ending.EVICTED if ways - {Reason.DELETED} else Ending.DELETED) if ways else None
+
+
+def _failed_at(verdict: Verdict) -> list[float]:
+    """The time of its first cause, if that is known. A traceback and a teardown come later, and look like progress."""
+    failure = (verdict.gang and verdict.gang.failure) or verdict.failure
+    known = verdict.status is Status.DEAD and failure and failure.kind not in NO_CAUSE
+    return [failure.time.timestamp()] if failure and known else []
 
 
 def _stopped_at(verdict: Verdict) -> float:
@@ -91,6 +127,8 @@ def _started_at(pod: Pod, verdict: Verdict) -> float:
     """The last progress may be the time of a checkpoint or a log that an earlier run has left."""
     container = pod.container(verdict.workload.container)
     run = container and (container.status.get("state", {}).get("running") or container.termination)
+    if container and verdict.status is Status.DEAD and verdict.workload.container_id != container.id:
+        run = container.last_termination
     stamps = (run or {}).get("startedAt"), pod.metadata.get("creationTimestamp")
     return max(seconds(stamp) or -math.inf for stamp in stamps)
 
@@ -112,36 +150,6 @@ def _seat(pod: Pod) -> tuple[str | None, ...]:
     return (pod.job_name, index) if pod.job_name and index else (pod.uid,)
 
 
-def _says_more(new: Verdict, old: Verdict) -> bool:
-    """A stall that ends in a crash keeps its cause and its stacks."""
-
-    def worth(verdict: Verdict) -> tuple[int, ...]:
-        stacks = verdict.gang.stacks if verdict.gang else verdict.evidence.stacks
-        return (
-            is_culprit(verdict),
-            verdict.status in STALLS,
-            verdict.confidence is Confidence.HIGH,
-            bool(verdict.gang and verdict.gang.culprit),
-            len({pod for stack in stacks for pod in stack.pods}),
-            bool(stacks),
-        )
-
-    def finding(verdict: Verdict) -> tuple[str | None, ...]:
-        # How it crashed says more than that it keeps crashing.
-        reason = old.reason if verdict.reason == Reason.CRASH_LOOP else verdict.reason
-        return reason, verdict.gang.culprit if verdict.gang else None
-
-    return worth(new) > worth(old) or (worth(new) == worth(old) and finding(new) != finding(old))
-
-
-def _standing_on(incident: Incident, verdict: Verdict) -> Incident:
-    gang, own = verdict.gang, verdict.workload
-    if gang and not gang.stacks:
-        verdict = replace(verdict, gang=replace(gang, stacks=incident.stacks))
-    culprit, node = (gang.culprit, gang.culprit_node) if gang else (own.pod, own.node)
-    return replace(incident, verdict=verdict, cause=verdict.reason, culprit=culprit, node=node)
-
-
 def _is_silenced(incident: Incident, members: Sequence[FleetPod], now: float) -> bool:
     """A declared wait excuses a stall, but no death, and says nothing of a pod that is on its way out."""
     if incident.verdict.status not in STALLS or removal(members) or _was_evicted(incident):
@@ -150,11 +158,32 @@ def _is_silenced(incident: Incident, members: Sequence[FleetPod], now: float) ->
     return any(declares_a_wait(member.pod.annotations, now) for member in waiting)
 
 
-def _at_work_again(incident: Incident, members: Sequence[FleetPod]) -> list[FleetPod]:
+def _at_work_again(incident: Incident, members: Sequence[FleetPod], now: float) -> list[FleetPod]:
     verdicts = [member.verdict for member in members]
+    if any(_owes_a_step(verdict, incident, now) for verdict in verdicts):
+        return []
     if any((v.gang.status if v.gang else v.status) in FAILURES for v in verdicts):
         return []
     return [member for member in members if _works(member.verdict, incident)]
+
+
+def _owes_a_step(verdict: Verdict, incident: Incident, now: float) -> bool:
+    """A job that counts its steps is back with the next, since a teardown and a start look like work too."""
+    if verdict.status is not Status.RUNNING:
+        return False
+    if verdict.restart and verdict.restart.resumed is None:
+        return verdict.restart.step is not None
+    last_step = verdict.progress.last_step if verdict.progress else None
+    if last_step is None or last_step > incident.stopped_at + _LAST_STEPS:
+        return False
+    return now - max(verdict.since, incident.found_at).timestamp() < spans.settle(
+        verdict.window_seconds or 0.0
+    )
+
+
+def _back_since(verdict: Verdict) -> float:
+    restart = verdict.restart
+    return max(verdict.since, (restart.resumed or restart.time) if restart else verdict.since).timestamp()
 
 
 def _works(verdict: Verdict, incident: Incident) -> bool:
@@ -172,6 +201,8 @@ def _how_it_came_back(incident: Incident, members: Sequence[FleetPod]) -> Ending
         return Ending.COMPLETED
     containers = {member.verdict.workload.container_id for member in members}
     same = incident.verdict.status in STALLS and incident.verdict.workload.container_id in containers
+    restarts = (member.verdict.restart for member in members)
+    same &= not any(restart and restart.time >= incident.stopped_at for restart in restarts)
     return Ending.RESUMED if same else Ending.RESTARTED
 
 

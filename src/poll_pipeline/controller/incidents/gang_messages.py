@@ -12,6 +12,7 @@ from poll_pipeline.controller.view import FleetView
 from poll_pipeline.engine.endings import judge_disruption
 from poll_pipeline.model.incident import Ending, Incident
 from poll_pipeline.model.ranking import urgency
+from poll_pipeline.model.reasons import Reason
 from poll_pipeline.publishing.changes import is_alarm
 from poll_pipeline.publishing.handover import ALARM, StoredHandover, Told, gang_key
 from poll_pipeline.util.digests import digest
@@ -63,8 +64,7 @@ class GangMessages:
             key = incident.namespace, incident.name
             queued = self._queued[key] = known.get(key) or self._recall(gang, entry, superseded, now)
             outlook.troubled.add(gang)
-            early = incident.culprit is None and now - incident.found_at.timestamp() < self._patience
-            if early and incident.is_open and not queued.told.stage:
+            if not queued.told.stage and self._is_early(incident, now):
                 outlook.undecided.add(gang)
                 continue
             if _needs_an_alarm(incident, queued):
@@ -75,6 +75,14 @@ class GangMessages:
             if incident.ending == Ending.COMPLETED and not queued.told.by_members:
                 outlook.completed.add(gang)
         return outlook
+
+    def _is_early(self, incident: Incident, now: float) -> bool:
+        """Its alarm waits for a culprit, and after a restart in place for the steps that it repeats."""
+        age, failure = now - incident.found_at.timestamp(), incident.verdict.failure
+        if incident.cause == Reason.RESTARTED and incident.is_open:
+            return age < max(self._patience, (incident.verdict.window_seconds or 0.0) / 3)
+        is_echo = failure is not None and failure.kind in (FailureKind.PEER, FailureKind.HANG)
+        return incident.culprit is None and age < self._patience and (incident.is_open or is_echo)
 
     def _recall(self, gang: str, entry: TrackedIncident, superseded: bool, now: float) -> _Queued:
         """What has been said of an incident that this leader has yet to speak of."""

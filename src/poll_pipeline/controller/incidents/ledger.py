@@ -32,6 +32,8 @@ class TrackedIncident:
     members: Sequence[FleetPod] = ()
     # A pod can go between two rounds, and then no longer shows how.
     removal: Ending | None = None
+    # When the subject's incident before it ended.
+    after: float = -math.inf
     # The stage of the last message on it that has reached the webhook.
     told: str = ""
     # `incident` and `told`, as they were last stored.
@@ -61,7 +63,8 @@ class Ledger:
         known = self.entries.get(_key(incident))
         if _is_over(incident, now) or (known and known.stored):
             return
-        entry = TrackedIncident(incident, told=told, stored=(incident, told))
+        after = incident.stopped_at.timestamp()
+        entry = TrackedIncident(incident, after=after, told=told, stored=(incident, told))
         entry.series_of = incident.series.uid if incident.series else None
         rival = self._latest.get(subject)
         if rival and rival.stored is None and incident.lasted_past(rival.incident.found_at.timestamp()):
@@ -82,8 +85,12 @@ class Ledger:
                 pods = subjects.get(subject, []) if self._latest.get(subject) is entry else []
                 self._follow(entry, pods, find_trouble(subject, pods, self._recorded_until, now), now)
         for subject, pods in subjects.items():
-            if subject not in under_way and (found := find_trouble(subject, pods, self._recorded_until, now)):
+            if subject in under_way:
+                continue
+            if found := find_trouble(subject, pods, self._recorded_until, now):
                 self._follow(self._open(subject, pods, found, now), pods, found, now)
+            elif last := self._latest.get(subject):
+                self._inform_ended(last, subject, pods, now)
         in_sight = {*subjects, *(possible_gang(pods[0]) for pods in subjects.values())}
         self._recorded_until = {key: end for key, end in self._recorded_until.items() if key in in_sight}
 
@@ -135,23 +142,30 @@ class Ledger:
         self, subject: Subject, members: Sequence[FleetPod], trouble: Trouble, now: float
     ) -> TrackedIncident:
         last = self._latest.get(subject)
-        if last and _crashes_again(last.incident, trouble):
+        if last and (_crashes_again(last.incident, trouble) or _is_its_sequel(last.incident, trouble)):
             last.incident = course.reopened(last.incident)
             return last
         after = self._recorded_until.get(subject, -math.inf)
         incident = course.opened(subject, members, trouble, self._keeper, after, now)
-        entry = self.entries[_key(incident)] = self._latest[subject] = TrackedIncident(incident)
+        entry = self.entries[_key(incident)] = self._latest[subject] = TrackedIncident(incident, after=after)
         return entry
 
     def _follow(
         self, entry: TrackedIncident, members: Sequence[FleetPod], trouble: Trouble | None, now: float
     ) -> None:
-        before = entry.incident
-        incident = course.followed(before, members, trouble, now)
+        incident = course.informed(entry.incident, members, trouble, entry.after)
+        incident = course.followed(incident, members, trouble, now)
         if incident.ending == Ending.DELETED and entry.removal:
             incident = replace(incident, ending=entry.removal.value)
         entry.incident, entry.members, entry.removal = incident, members, course.removal(members)
         self._note_end(subject_of(incident), incident)
+
+    def _inform_ended(
+        self, entry: TrackedIncident, subject: Subject, pods: Sequence[FleetPod], now: float
+    ) -> None:
+        """The kubelet can report a pod's end before its agent has said why."""
+        trouble = find_trouble(subject, pods, {subject: entry.incident.stopped_at.timestamp() - 1}, now)
+        entry.incident = course.informed(entry.incident, pods, trouble, entry.after)
 
     def _note_end(self, subject: Subject, incident: Incident) -> None:
         if incident.ended_at:
@@ -169,9 +183,20 @@ def _covers(entry: TrackedIncident, uid: str | None) -> bool:
 
 def _crashes_again(last: Incident, trouble: Trouble) -> bool:
     """A crash loop is one incident."""
-    restarted = last.verdict.status is Status.DEAD and last.ending == Ending.RESTARTED
+    failed = last.verdict.status is Status.DEAD or last.verdict.failure is not None
+    restarted = failed and last.ending == Ending.RESTARTED
     soon = last.counted_until.timestamp() + CRASH_LOOP_SECONDS
+    restart = trouble.verdict.restart
+    if restart and restart.in_place and restart.in_a_row == 1:
+        return False
     return restarted and trouble.died_at is not None and trouble.died_at < soon
+
+
+def _is_its_sequel(last: Incident, trouble: Trouble) -> bool:
+    """A stall that seemed to resume, and one pod that outlived another, belong to the failure that they began with."""
+    verdict = trouble.verdict
+    failure = (verdict.gang and verdict.gang.failure) or verdict.failure
+    return trouble.died_at is not None and failure is not None and failure.time < last.found_at
 
 
 def _is_over(incident: Incident, now: float) -> bool:

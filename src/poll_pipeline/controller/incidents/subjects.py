@@ -8,9 +8,13 @@ from typing import NamedTuple
 
 from poll_pipeline.controller.deaths import as_death, finished_at
 from poll_pipeline.controller.view import FleetPod
+from poll_pipeline.engine.failures import remedy_for
+from poll_pipeline.gangs.terms import has_advisory, is_disrupted
 from poll_pipeline.model.incident import Incident
 from poll_pipeline.model.ranking import urgency
-from poll_pipeline.verdict import STALLS, Status, Verdict
+from poll_pipeline.model.reasons import Reason
+from poll_pipeline.model.restarts import CRASH_LOOP, restart_sentence
+from poll_pipeline.verdict import STALLS, Confidence, Evidence, FailureKind, Status, Verdict
 
 FAILURES = STALLS | {Status.DEAD}
 # The kubelet, too, takes a container that has run for this long to have got over its crash.
@@ -60,7 +64,8 @@ def find_trouble(
     """The culprit's, or else the worst. A death up to `recorded_until` belongs to an incident that has ended."""
     found = []
     for member in members:
-        if trouble := _confirmed(subject, member) or _crash_between_rounds(subject, member, now):
+        seen = _confirmed(subject, member) or _restart_in_place(subject, member)
+        if trouble := seen or _crash_between_rounds(subject, member, now):
             known = (recorded_until.get(key, -math.inf) for key in (subject, possible_gang(member)) if key)
             if trouble.died_at is None or trouble.died_at > max(known):
                 found.append(trouble)
@@ -94,6 +99,33 @@ def _confirmed(subject: Subject, member: FleetPod) -> Trouble | None:
     container = member.pod.container(verdict.workload.container)
     end = container and (container.termination or (None if container.running else container.last_termination))
     return Trouble(member, verdict, finished_at(end) if end else verdict.since.timestamp())
+
+
+def _restart_in_place(subject: Subject, member: FleetPod) -> Trouble | None:
+    """Its container lived on, so no verdict was `dead`. One that a peer caused counts only by that peer's failure."""
+    verdict, restart = member.verdict, member.verdict.restart
+    if not (member.confirmed and restart and restart.in_place) or is_disrupted(verdict):
+        return None
+    gang = verdict.gang if subject.gang else None
+    failure = (gang and gang.failure) or verdict.failure
+    if failure is None or failure.kind is FailureKind.PEER or (subject.gang and gang is None):
+        return None
+    death = replace(
+        verdict,
+        status=Status.DEAD,
+        reason=(Reason.CRASH_LOOP if has_advisory(verdict, CRASH_LOOP) else Reason.RESTARTED).value,
+        confidence=Confidence.HIGH,
+        summary=f"{failure.summary} {restart_sentence(restart)}",
+        since=restart.time,
+        last_progress=failure.time,
+        quiet_seconds=None,
+        suspect=None,
+        evidence=Evidence(stacks=verdict.evidence.stacks, ranks=restart.ranks),
+        gang=gang and replace(gang, status=Status.DEAD),
+        remedy=remedy_for(failure),
+        step=restart.step,
+    )
+    return Trouble(member, death, restart.time.timestamp())
 
 
 def _crash_between_rounds(subject: Subject, member: FleetPod, now: float) -> Trouble | None:

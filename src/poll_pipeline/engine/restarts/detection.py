@@ -1,0 +1,105 @@
+"""Tells a restart in place from a new epoch, a new stage or a resize, all of which look much like one.
+
+New processes, or a step that goes back, are a restart only with a sign that the run before them failed.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from poll_pipeline.engine import spans
+from poll_pipeline.engine.first_error import ErrorMemory, SeenError
+from poll_pipeline.engine.history import History
+from poll_pipeline.engine.restarts.hangs import Hang
+from poll_pipeline.engine.restarts.places import StepBack, step_back
+from poll_pipeline.model.errors import Origin
+from poll_pipeline.model.sample import TICKS_PER_SECOND, Readings, Role
+
+# NCCL's watchdog waits for 60 s before it aborts, and torchrun for 30 s before it kills.
+_TEARDOWN_SECONDS = 120.0
+# Two clocks date an error and a process's start.
+_CLOCK_SLACK = 0.5
+
+
+class SeenRestart(NamedTuple):
+    """`errors` are those of the run that ended. `failed` is false if nothing shows that it failed by itself."""
+
+    time: float
+    errors: ErrorMemory
+    back: StepBack | None
+    failed: bool
+
+
+def fatal_error(errors: ErrorMemory) -> SeenError | None:
+    """The first that ended a process, or that no process gets over."""
+    fatal = (seen for seen in errors.errors if seen.error.origin is not Origin.CAUGHT or seen.error.is_echo)
+    return next(fatal, None)
+
+
+def find_restart(
+    errors: ErrorMemory, history: History, readings: Readings, time: float, window: float
+) -> SeenRestart | None:
+    """`errors` are as they were before this tick, whose steps may have put an end to them."""
+    memory, logs = history.restarts, readings.logs
+    turnover, back = memory.turnover, step_back(memory.place, logs)
+    if turnover.replaced_at is None and back is None and not history.errors.errors:
+        return None
+    errors = errors.observe(
+        logs and replace(logs, steps=()), time, history.now.worked if history.now else 0.0
+    )
+    fatal, offset = fatal_error(errors), time - readings.clock
+    started = time if turnover.replaced_at is None else turnover.replaced_at + offset
+    if fatal and _replaced_after(fatal, history, readings.clock, offset):
+        return SeenRestart(started, errors, back, failed=True)
+    if hang := _hang_until_replaced(history, window):
+        # Only its gang can tell whether the other ranks timed out on it.
+        return SeenRestart(started, errors, back, failed=hang.paged)
+    if again := _failed_again(errors, readings, offset):
+        before = replace(errors, errors=tuple(seen for seen in errors.errors if seen.time < again.time))
+        return SeenRestart(again.time - _CLOCK_SLACK, before, back, failed=True)
+    if back is None:
+        return None
+    at_an_end = back.top.cycles or bool(back.top.total and not back.midway)
+    if (fatal and not at_an_end) or (back.midway and errors.errors):
+        return SeenRestart(started, errors, back, failed=True)
+    if back.midway and turnover.replaced_at is not None and not memory.wound_down:
+        # torchrun also restarts its workers to resize the job, and says so when one has failed.
+        return SeenRestart(started, errors, back, failed=turnover.by_a_script)
+    return None
+
+
+def _replaced_after(fatal: SeenError, history: History, clock: float, offset: float) -> bool:
+    memory = history.restarts
+    lost, replaced = memory.turnover.lost_after, memory.turnover.replaced_at
+    if lost is None or replaced is None:
+        return False
+    # A log file dates all that a tick reads by its last line.
+    in_time = clock - replaced <= (history.elapsed or 0.0) or fatal.time <= replaced + offset + _CLOCK_SLACK
+    # Without steps, nothing else shows that the job had got over the error.
+    return in_time and (memory.place is not None or lost + offset - fatal.time <= _TEARDOWN_SECONDS)
+
+
+def _hang_until_replaced(history: History, window: float) -> Hang | None:
+    """A run that hangs may be killed without a word."""
+    memory, hang, place = history.restarts, history.restarts.hang, history.restarts.place
+    if hang is None or history.now is None or memory.turnover.replaced_at is None:
+        return None
+    lasted = history.now.worked - hang.worked < spans.settle(window)
+    finished = place is not None and place.total is not None and place.step + place.stride >= place.total
+    return hang if lasted and not finished and (hang.paged or hang.finding.ranks) else None
+
+
+def _failed_again(errors: ErrorMemory, readings: Readings, offset: float) -> SeenError | None:
+    """A run can begin and end between two ticks. Then the same error comes again, and no process saw both."""
+    uncaught = [s for s in errors.errors if s.error.origin is Origin.UNCAUGHT and not s.error.is_echo]
+    if len(uncaught) < 2:
+        return None
+    first = uncaught[0]
+    starts = (p.start for p in readings.processes if p.role is Role.WORK and not p.ended)
+    if any(start / TICKS_PER_SECOND + offset < first.time - _CLOCK_SLACK for start in starts):
+        return None
+
+    def is_alike(seen: SeenError) -> bool:
+        one, other = seen.error, first.error
+        return (one.type, one.frame, one.rank) == (other.type, other.frame, other.rank)
+
+    return next((s for s in uncaught if s.time - first.time > 2 * _CLOCK_SLACK and is_alike(s)), None)
