@@ -178,10 +178,10 @@ def test_bills_that_cannot_be_read_are_not_overwritten_and_catch_up(start, api, 
     for seconds in (0, 1000):
         first.round(seconds, working())
 
-    def refuse_bills(path, query):
+    def refuse_bills(path, *query):
         if "gpubills" in path:
             raise ApiError(403, "forbidden")
-        return get(path, query)
+        return get(path, *query)
 
     with monkeypatch.context() as patch:
         patch.setattr(api, "get", refuse_bills)

@@ -48,9 +48,6 @@ def hung(reason, wait=None, **more):
         ([hung("deadlock", "lock")], None),
         ([hung("deadlock", failure=failure("hardware"))], None),
         ([hung("collective-hang", "running")], None),
-        ([hung("collective-hang", progress=50, failure=failure("code"))], None),
-        ([hung("no-progress", progress=50, failure=failure("network"))], "network"),
-        ([hung("no-progress", progress=95, failure=failure("network"))], None),
         (gang("stalled", None, hung("collective-hang", "gpu")), None),
     ],
 )
@@ -58,6 +55,18 @@ def test_only_what_a_node_can_cause_counts_against_it(start, members, kind):
     (incident,) = start().round(105, *members)
     found = node_failure_of(incident)
     assert (found and (found.node, found.kind)) == (kind and ("node-1", kind))
+
+
+@pytest.mark.parametrize(
+    ("reason", "then", "kind"),
+    [("collective-hang", "code", None), ("no-progress", "network", "network"), ("deadlock", "network", None)],
+)
+def test_a_stall_that_ends_in_an_error_counts_by_both(start, reason, then, kind):
+    leader = start()
+    leader.round(105, hung(reason))
+    (incident,) = leader.round(205, died(then, seconds=200))
+    found = node_failure_of(incident)
+    assert (found and found.kind) == kind
 
 
 def on_one_node(*owners):

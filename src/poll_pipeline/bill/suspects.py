@@ -81,9 +81,7 @@ def _kind(incident: Incident) -> str | None:
     stalled, failure = verdict.status in STALLS, verdict.failure
     if stalled and (incident.cause not in _SYMPTOMS or incident.ending == Ending.RESUMED):
         return None
-    # A stall's verdict can hold the failure of an earlier run.
-    own = failure and not (stalled and failure.time < incident.stopped_at)
-    kind = failure.kind if failure and own else None
+    kind = failure.kind if failure else None
     if kind in (FailureKind.HARDWARE, FailureKind.NETWORK):
         return str(kind)
     if incident.cause == Reason.COLLECTIVE_HANG and kind in _NOT_THE_JOBS:
