@@ -21,7 +21,7 @@ HANDOVER = "poll-pipeline/gang-messages"
 # Rank 0 logs, and the others wait for it on a socket. The file `oom-GANG` makes rank 1 outgrow its limit,
 # `hang-GANG` makes rank 0 wait too, and each rank raises an error when it loses a peer.
 RANK = """
-import os, select, socket, sys, threading, time
+import itertools, os, select, socket, sys, threading, time
 gang, rank = sys.argv[1], int(sys.argv[2])
 def outgrow():
     while not os.path.exists(f"/shared/oom-{gang}"):
@@ -36,9 +36,14 @@ if rank == 0:
     with open(f"/shared/{gang}.partial", "w") as file:
         file.write(socket.gethostbyname(socket.gethostname()))
     os.rename(f"/shared/{gang}.partial", f"/shared/{gang}")
-    peers = [server.accept()[0] for _ in range(2)]
-    while not select.select(peers, [], [], 0.5)[0]:
-        print("working at", time.time(), flush=True)
+    peers = []
+    for shard in itertools.count():
+        ready = select.select([server, *peers], [], [], 0.5)[0]
+        if ready == [server]:
+            peers.append(server.accept()[0])
+        elif ready:
+            break
+        print("prepared shard", shard, flush=True)
         if os.path.exists(f"/shared/hang-{gang}"):
             save_checkpoint()
 else:
@@ -109,10 +114,11 @@ def site(cluster, namespace, image, tmp_path_factory):
         alone = (
             namespace.pod("stuck", stuck, labels={TEAM: "speech"}),
             namespace.pod("unheard", stuck, labels={TEAM: "robots"}),
-            namespace.pod("healthy", "while sleep 1; do date; done"),
+            namespace.pod("healthy", "while sleep 1; do echo step $((n += 1)); done"),
         )
         namespace.start(*release.watched(*gangs, *alone))
         yield site
+        print(*said(site.vision), *said(site.rest), sep="\n")
 
 
 def record(namespace):
@@ -190,12 +196,12 @@ def test_a_deletion_closes_a_stall_in_one_line_and_is_otherwise_no_news(site, na
 
 
 def test_members_speak_once_the_controller_is_gone_and_it_repeats_nothing(site, namespace):
-    controller = "--selector=app.kubernetes.io/component=controller"
-    namespace.kubectl("scale", "deployment", controller, "--replicas=0")
-    until(lambda: not any(map(is_running, namespace.pods(controller.partition("=")[2]))), "it to stop")
+    controller = namespace.kubectl("get", "deployments", "--output=name").strip()
+    namespace.kubectl("scale", controller, "--replicas=0")
+    until(lambda: not any(map(is_running, namespace.pods("app.kubernetes.io/component=controller"))), "it to stop")
     (namespace.shared / "oom-orphan").touch()
     until(lambda: len(said(site.vision, "/orphan")) == 3, "the members")
-    namespace.kubectl("scale", "deployment", controller, "--replicas=1")
+    namespace.kubectl("scale", controller, "--replicas=1")
     settle(namespace)
     settle(namespace)
     names = sorted(lines[0].split()[0] for lines in said(site.vision)[3:])
