@@ -198,7 +198,10 @@ def test_a_deletion_closes_a_stall_in_one_line_and_is_otherwise_no_news(site, na
 def test_members_speak_once_the_controller_is_gone_and_it_repeats_nothing(site, namespace):
     controller = namespace.kubectl("get", "deployments", "--output=name").strip()
     namespace.kubectl("scale", controller, "--replicas=0")
-    until(lambda: not any(map(is_running, namespace.pods("app.kubernetes.io/component=controller"))), "it to stop")
+    until(
+        lambda: not any(map(is_running, namespace.pods("app.kubernetes.io/component=controller"))),
+        "it to stop",
+    )
     (namespace.shared / "oom-orphan").touch()
     until(lambda: len(said(site.vision, "/orphan")) == 3, "the members")
     namespace.kubectl("scale", controller, "--replicas=1")

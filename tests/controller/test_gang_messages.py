@@ -17,9 +17,21 @@ from poll_pipeline.model.pod import Pod
 from poll_pipeline.publishing.handover import Told, gang_key, handover_lease, read_handovers
 from poll_pipeline.publishing.outbox import close_all
 from poll_pipeline.settings import Settings
-from poll_pipeline.verdict import Advisory
+from poll_pipeline.verdict import Advisory, Failure, FailureKind
 from poll_pipeline.watching.history_store import HistoryStore
-from tests.controller.incident_rig import KEPT, START, Api, Leader, failed, gang, member, stalled, working
+from tests.controller.incident_rig import (
+    KEPT,
+    START,
+    Api,
+    Leader,
+    at,
+    exited,
+    failed,
+    gang,
+    member,
+    stalled,
+    working,
+)
 from tests.controller.rig import pod_path
 from tests.support.formats import FORMATS
 from tests.support.receiver import Receiver
@@ -270,6 +282,27 @@ def test_a_death_ends_only_once_no_crash_can_open_it_again(fleet):
     assert fleet.heard() == [("gang", "dead")]
     fleet.run([1560, 1575], well(950))
     assert fleet.heard() == [("gang", "dead"), ("gang", "running")]
+
+
+def test_a_new_failure_makes_a_message_and_a_late_death_from_the_first_does_not(fleet):
+    def crashed(pod, died, failed_at):
+        failure = Failure(kind=FailureKind.CODE, summary=f"It raised at {failed_at}.", time=at(failed_at))
+        dead = member(pod, "dead", "exit-code", died, state={"waiting": {}}, last=exited(1, died))
+        members = gang("dead", pod, working("a" if pod == "b" else "b"), dead)
+        return [
+            replace(m, verdict=replace(m.verdict, gang=replace(m.verdict.gang, failure=failure)))
+            for m in members
+        ]
+
+    fleet.start_controller()
+    fleet.run([890], well())
+    fleet.run(SOON, crashed("b", 900, 895))
+    fleet.run([950], well(950))
+    fleet.run([965, 980], crashed("a", 960, 895))
+    fleet.run([1000, 1060], well(1000))
+    fleet.run([1105, 1120, 1135], crashed("b", 1100, 1095))
+    causes = [json.loads(post.body)["failure"]["summary"] for post in fleet.receiver.posts]
+    assert causes == ["It raised at 895.", "It raised at 1095."]
 
 
 def test_the_pods_of_what_may_be_a_sweep_speak_for_themselves(fleet):

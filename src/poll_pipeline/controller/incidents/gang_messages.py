@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from poll_pipeline.controller.incidents.gang_sender import GangSender
 from poll_pipeline.controller.incidents.ledger import TrackedIncident
-from poll_pipeline.controller.incidents.subjects import CRASH_LOOP_SECONDS
+from poll_pipeline.controller.incidents.subjects import CRASH_LOOP_SECONDS, find_trouble, subject_of
 from poll_pipeline.controller.view import FleetView
 from poll_pipeline.engine.endings import judge_disruption
 from poll_pipeline.model.incident import Ending, Incident
 from poll_pipeline.model.ranking import urgency
 from poll_pipeline.model.reasons import Reason
+from poll_pipeline.model.restarts import CRASH_LOOP_FAILURES
 from poll_pipeline.publishing.changes import is_alarm
 from poll_pipeline.publishing.handover import ALARM, StoredHandover, Told, gang_key
 from poll_pipeline.util.digests import digest
@@ -67,8 +68,8 @@ class GangMessages:
             if not queued.told.stage and self._is_early(incident, now):
                 outlook.undecided.add(gang)
                 continue
-            if _needs_an_alarm(incident, queued):
-                self._raise(gang, entry, queued, now)
+            if alarm := _alarm_due(entry, queued, now):
+                self._raise(gang, entry, queued, alarm, now)
             queued.ended_at = incident.ended_at
             if not incident.is_open and queued.told.stage != _ENDED:
                 self._end(gang, entry, queued, not superseded and gang in running_keys, now)
@@ -100,11 +101,14 @@ class GangMessages:
         over = entry.stored is not None and not incident.is_open and left_to_members
         return _Queued(Told(entry.told or (_ENDED if over else ""), now), incident.ended_at)
 
-    def _raise(self, gang: str, entry: TrackedIncident, queued: _Queued, now: float) -> None:
-        verdict = entry.incident.verdict
+    def _raise(
+        self, gang: str, entry: TrackedIncident, queued: _Queued, verdict: Verdict, now: float
+    ) -> None:
         since = queued.told.alarmed_at if queued.told.stage else entry.incident.stopped_at.timestamp()
         by_members = not {Confidence.HIGH, verdict.confidence}.isdisjoint(_members_alarms(entry, since))
-        queued.told = Told(verdict.confidence.value, now, by_members)
+        # A node's clock may be ahead of ours, and the failure must not look new in the next round.
+        at = max(now, verdict.failure.time.timestamp()) if verdict.failure else now
+        queued.told = Told(verdict.confidence.value, at, by_members)
         # A stalled pod's `failure` is that of an earlier run.
         message = replace(verdict, failure=None) if verdict.status in STALLS else verdict
         self._send(gang, entry, None if by_members else message, queued.told)
@@ -140,17 +144,24 @@ class GangMessages:
         self._sender.send(gang, message or incident.verdict, delivery_id, delivered, silent=message is None)
 
 
-def _needs_an_alarm(incident: Incident, queued: _Queued) -> bool:
-    told, verdict = queued.told, incident.verdict
-    if queued.ended_at not in (None, incident.ended_at) and incident.ending != Ending.EVICTED:
-        return True
-    if told.stage == _ENDED:
-        return incident.is_open
-    failure = None if verdict.status in STALLS else verdict.failure
-    failed_again = (
-        failure and failure.kind is not FailureKind.PEER and failure.time.timestamp() > told.alarmed_at
-    )
-    return told.stage not in (Confidence.HIGH, verdict.confidence) or bool(failed_again)
+def _alarm_due(entry: TrackedIncident, queued: _Queued, now: float) -> Verdict | None:
+    """The verdict to raise an alarm with, if one is due."""
+    incident, told, verdict = entry.incident, queued.told, entry.incident.verdict
+    reopened = queued.ended_at not in (None, incident.ended_at)
+    if told.stage not in (_ENDED, Confidence.HIGH, verdict.confidence):
+        return verdict
+    if not (reopened or (incident.is_open and (told.stage == _ENDED or verdict.status not in STALLS))):
+        return None
+    # The incident keeps its first failure, so a later one is looked for among the members.
+    trouble = find_trouble(subject_of(incident), entry.members, {}, now)
+    latest = trouble.verdict if trouble and trouble.died_at else verdict
+    failure = (latest.gang and latest.gang.failure) or latest.failure
+    latest = replace(latest, failure=failure)
+    if told.stage == _ENDED or (reopened and failure is None):
+        return latest
+    loops = latest.restart is not None and latest.restart.in_a_row > CRASH_LOOP_FAILURES
+    is_new = failure and failure.kind is not FailureKind.PEER and failure.time.timestamp() > told.alarmed_at
+    return latest if is_new and not loops else None
 
 
 def _members_alarms(entry: TrackedIncident, since: float) -> set[Confidence]:
@@ -188,6 +199,6 @@ def _last_word(entry: TrackedIncident) -> Verdict:
     return replace(
         verdict,
         gang=replace(place, status=verdict.status, summary=summary, stacks=()),
-        failure=verdict.failure if crashed else None,
+        failure=(incident.verdict.failure or verdict.failure) if crashed else None,
         labels=incident.verdict.labels,
     )
