@@ -41,8 +41,9 @@ def account_of_pod(kube: Kube, source: Source, ephemeral_image: str | None) -> A
         if not source.settings.stacks:
             return replace(account, way=None)
         tried.append(account)
-    best = next((account for account in tried if account.explanation.stacks), None)
-    best = _published(kube, pod, source.settings) or best or replace(tried[-1], way=None)
+    found = [a for a in (*tried, _published(kube, pod, source.settings)) if a and a.explanation.stacks]
+    # Old frames say more than present bare waits, but old bare waits do not.
+    best = max(found, key=lambda a: _has_frames(a.explanation), default=replace(tried[-1], way=None))
     problem, fix = _what_was_lacking(kube, pod, source.settings, tried, offer=not ephemeral_image)
     return replace(best, explanation=replace(best.explanation, problem=problem, fix=fix))
 
@@ -100,8 +101,11 @@ def _attempts(kube: Kube, pod: Pod, source: Source, image: str | None) -> Iterat
 
 def _is_enough(explanation: Explanation) -> bool:
     """Bare waits are all that there is to a job that isn't Python. Beside a problem, they are second best."""
-    has_frames = any(stack.frames for stack in explanation.stacks)
-    return has_frames or (bool(explanation.stacks) and explanation.problem is None)
+    return _has_frames(explanation) or (bool(explanation.stacks) and explanation.problem is None)
+
+
+def _has_frames(explanation: Explanation) -> bool:
+    return any(stack.frames for stack in explanation.stacks)
 
 
 def _running_container(pod: Pod, settings: Settings) -> Container | None:
