@@ -78,7 +78,7 @@ def copier(api):
         (0, 180, "logging"),
         (100, 150, "logging"),
         (0, -1, "agent-lost"),
-        (20, 10, "agent-lost"),
+        (20, 10, "agent-unconfirmed"),
         (0, None, "agent-lost"),
         (200, -1, "agent-lost"),
         (200, 180, "agent-unconfirmed"),

@@ -38,10 +38,10 @@ class LeaseCopies:
     steps: Mapping[str, StepReport]
 
     def leases(self, now: float) -> dict[LeaseName, Lease | None]:
-        """Without those that ran out after the controller had gone, whose agents may or may not be alive."""
+        """Without those that have run out since they were read, whose agents may have renewed them."""
         found: dict[LeaseName, Lease | None] = {self.controller: Lease(self.expires, None, frozenset())}
         for name, expires in self.agents.items():
-            if self.expires >= now or expires is None or not self.time <= expires < now:
+            if expires is None or not self.time <= expires < now:
                 lease = None if expires is None else Lease(expires, None, frozenset(), steps=self.steps)
                 found[LeaseName(self.controller.namespace, name)] = lease
         return found
