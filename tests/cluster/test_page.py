@@ -139,7 +139,9 @@ def test_an_open_page_follows_a_gang_through_its_silence_its_hang_and_its_evicti
             assert tab.run("document.activeElement.innerText") == "Pod/logger"
 
             tab.open(f"{site}/jobs/{own.name}/ring?pod={culprit}")
-            tab.until(f"{text_of('#no-pod')}?.includes({culprit!r}) && !document.querySelector('#signals')")
+            tab.until(f"{text_of('#no-pod')}?.includes({culprit!r})")
+            assert tab.run(text_of("#signals h2 small")) in (None, f"of {culprit}")
+            tab.until(f"{text_of('#ranks h2')}?.startsWith('3 pods')")
 
             tab.open(f"{site}/?q={own.name}/{culprit}", width=360)
             tab.until("document.querySelector('#incidents a')?.click() ?? location.pathname != '/'")

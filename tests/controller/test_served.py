@@ -213,6 +213,21 @@ def test_a_healthy_pod_is_shown_as_it_is_now_and_not_as_it_was_published(rig):
     ]
 
 
+def test_a_gangs_pods_that_were_deleted_are_not_counted_beside_those_that_replace_them(rig):
+    agent, page = rig.agent("one"), page_of(rig)
+    for name in ("old-0", "old-1", "new-0", "new-1"):
+        rig.add_pod(name, **{"poll-pipeline/gang": "ring"})
+        agent.say(working(name))
+    rig.until(lambda: "4 running" in page("/jobs/ml/ring")[1], "all four")
+    for name in ("old-0", "old-1"):
+        del rig.api.objects[pod_path(name)]
+        agent.hold(verdict("unknown", "evicted", name))
+    rig.until(lambda: "The pod old-1 has been deleted" in page("/jobs/ml/old-1")[1], "the deletion")
+    assert "1 job, 2 pods" in page("/")[1]
+    assert "explain -n ml old-1" not in page("/jobs/ml/old-1")[1]
+    rig.until(lambda: "2 pods Choose a pod" in page("/jobs/ml/ring")[1], "the grid to have two pods")
+
+
 def test_a_silenced_gang_says_so_and_how_to_end_it(rig):
     agent, page = rig.agent("one"), page_of(rig)
     for name in "ab":

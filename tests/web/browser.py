@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -59,7 +60,11 @@ class Tab:
         )
 
     def until(self, script):
-        return wait_for(lambda: self.run(script), script, PATIENCE)
+        try:
+            return wait_for(lambda: self.run(script) or time.sleep(0.1), script, PATIENCE)
+        except TimeoutError as error:
+            error.add_note(str(self.run("document.body.innerText")))
+            raise
 
     def type(self, text):
         self._call("Input.insertText", text=text)

@@ -234,7 +234,8 @@ def test_where_no_rank_is_named_the_culprits_pod_is_told_apart_by_its_stacks(fle
 
 def test_a_failure_and_labels_are_on_the_pages_of_a_job_and_of_its_incident(fleet, port):
     dead = next(pod for pod in fleet.listed if pod.job == "Job/tokenize")
-    fleet.recorded = [incident(dead)]
+    fleet.recorded = [incident(dead, repeated_steps=200, repeated_seconds=600.0)]
+    assert "Repeated 200 steps, 10 min" in page(port, "/incidents/vision/incident-5").text
     for path in ("/jobs/vision/tokenize", "/incidents/vision/incident-5"):
         text = page(port, path).text
         facts = (

@@ -52,8 +52,9 @@ class ServedFleet:
                 entry.unreachable,
                 owner_of(pod),
                 selector_of(pod) if entry.gang else "",
-                None if pod.finished else end_of_declared_wait(pod.annotations, now),
+                None if pod.finished or entry.gone else end_of_declared_wait(pod.annotations, now),
                 dated=entry.verdict.status is Status.RUNNING and not (entry.confirmed or entry.spoken_for),
+                gone=entry.gone,
             )
 
     def warning(self) -> str | None:

@@ -29,8 +29,8 @@ class Advice(NamedTuple):
 def advice_on_job(job: JobView, pod: JobPod) -> Advice:
     """The commands are for `pod`. The culprit's remedy goes before those of the pods that it holds up."""
     remedy = (job.culprit and job.culprit.verdict.remedy) or job.verdict.remedy
-    commands = list(_inspections(pod.verdict))
-    if pod.verdict.status in STALLS and not _is_local(pod.verdict):
+    commands = [] if pod.gone else list(_inspections(pod.verdict))
+    if pod.verdict.status in STALLS and not (pod.gone or _is_local(pod.verdict)):
         # Unless all of a gang is silenced, the rest of it stalls.
         silence = _silence(job, job.present if pod.gang or pod.selector else [pod], "2h")
         commands.append(Command("If the wait is expected", silence))

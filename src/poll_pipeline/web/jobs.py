@@ -52,7 +52,7 @@ class JobView:
 
     @property
     def present(self) -> list[JobPod]:
-        return [pod for pod in self.pods if not pod.replaced]
+        return [pod for pod in self.pods if not (pod.replaced or pod.gone)]
 
     @property
     def silenced(self) -> list[JobPod]:
@@ -116,7 +116,7 @@ def jobs_of(pods: Iterable[JobPod]) -> list[JobView]:
         groups[pod.namespace, pod.job].append(pod)
     for group in groups.values():
         if len(group) > 1:
-            group.sort(key=lambda pod: (pod.replaced, urgency(pod.verdict)))
+            group.sort(key=lambda pod: (pod.replaced or pod.gone, urgency(pod.verdict)))
     return sorted(map(_job_of, groups.values()), key=_place)
 
 
@@ -152,7 +152,7 @@ class FleetTotals(NamedTuple):
 def fleet_totals(jobs: Sequence[JobView]) -> FleetTotals:
     return FleetTotals(
         Counter(job.verdict.status for job in jobs),
-        sum(len(job.pods) for job in jobs),
+        sum(len(job.present) for job in jobs),
         sum(job.gpus for job in jobs),
         sum(job.gpus_at_stake for job in jobs),
     )

@@ -71,7 +71,7 @@ class RankGrid(NamedTuple):
 
 def rank_grid(job: JobView) -> RankGrid:
     """Past `MAX_CELLS`, the pods that are least in trouble are left out."""
-    pods = [pod for pod in job.pods if not pod.replaced]
+    pods = [pod for pod in job.pods if pod is job.culprit or not (pod.replaced or pod.gone)]
     of_ranks = any(map(_rank_numbers, pods))
     blocks = [_block(pod, of_ranks=of_ranks) for pod in pods]
     counts = Counter(cell.state for block in blocks for cell in block.cells)

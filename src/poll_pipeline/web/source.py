@@ -32,6 +32,8 @@ class JobPod(NamedTuple):
     silenced_until: datetime | None = None
     # The verdict is the published one of a healthy pod. Its status holds, but its reason and summary may be old.
     dated: bool = False
+    # It was deleted. A gang's pod is remembered for a while, since it may be the culprit.
+    gone: bool = False
 
     @property
     def namespace(self) -> str:
