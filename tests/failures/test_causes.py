@@ -86,6 +86,17 @@ def test_in_a_gang_a_local_rank_is_not_taken_for_the_rank(job):
     assert (failure.rank, failure.summary.partition(" raised")[0]) == (None, "Local rank 1")
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_standard_output_may_arrive_anywhere_in_a_chain(job, seed):
+    rolls, lines = random.Random(seed), captured("chained").splitlines()
+    streams = [lines[:12], lines[12:]]
+    turns = rolls.sample([0, 1], counts=list(map(len, streams)), k=len(lines))
+    mixed, cut = [streams[turn].pop(0) for turn in turns], rolls.randrange(1, len(lines))
+    job.prints("\n".join(mixed[:cut])).tick(0.01)
+    verdict = job.prints("\n".join(mixed[cut:])).dies()
+    assert (outline(verdict), verdict.failure.step) == ("code KeyError lookup None", 12)
+
+
 def test_the_sentence(job):
     job.prints(steps(1190, 1200) + traceback("KeyError: 'label'", prefix="[rank1]: "))
     assert job.dies().failure.summary == "Rank 1 raised KeyError in decode (data.py:41) at step 1,200."

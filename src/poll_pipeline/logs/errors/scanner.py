@@ -28,8 +28,8 @@ from poll_pipeline.verdict import Frame
 _MAX_WRITERS, _MAX_FRAMES, _MAX_LINKS = 256, 400, 8
 # Of one read, so many of the first errors and of the last are classified.
 _MAX_ERRORS = 64
-# Lines are taken apart only this far behind one that has a needle.
-_REACH_LINES = 40
+# Lines are taken apart only this far behind one that has a needle. A buffer of standard output can come between two.
+_REACH_LINES = 250
 # Of each read, only the first and the last so many characters of such lines are. A job may print them without end.
 _MAX_SCANNED = 200_000
 # What a line costs besides its characters.
@@ -265,7 +265,8 @@ class ErrorScanner:
             self._extend(draft, body)
             return False
         else:
-            writer.chained = False
+            # Another stream's lines may come between two links. A wrapper's traceback follows it closely.
+            writer.chained &= bool(writer.open) or not draft.links[-1].is_wrapper
             return False
         self._extend(draft, body)
         return True
