@@ -18,7 +18,7 @@ REAL = {
     "torchrun-redirected": (1, "code ValueError decode 1"),
     "torchrun-tee-segfault": (1, "code SIGSEGV None 1"),
     "torchrun-exits": (1, "unknown None None 1"),
-    "torchrun-times-out": (1, "hang RuntimeError gloo 0"),
+    "torchrun-times-out": (1, "hang RuntimeError None None"),
     "eight-ranks": (1, "code KeyError lookup 5"),
     "spawned": (1, "code KeyError lookup 1"),
     "lightning": (1, "code ValueError decode 1"),
@@ -155,7 +155,7 @@ def test_kinds(job, message, kind):
             f"[rank0]:[E101 NCCL.cpp:6] {TIMEOUT}\n{THROWN}{THROWN}\n  what():  watchdog thread: {TIMEOUT}\n"
             + traceback("RuntimeError: CUDA error: launch failed", prefix="[rank0]: ")
             + "failed (exitcode: -6) local_rank: 0 (pid: 7) of binary: python",
-            "hang None None 0",
+            "hang None None None",
         ),
         (
             f"{THROWN}\n  what():  CUDA error: uncorrectable ECC error",
