@@ -42,7 +42,10 @@ def scene(cluster, namespace, image, tmp_path_factory):
     with cluster.network():
         receiver = Receiver(cluster.node_ip)
     settings = {"stall_after": WINDOW, "interval": 2, "webhook_url": receiver.url}
-    with receiver, node_mode(cluster, namespace, image, settings=settings) as chart:
+    with (
+        receiver,
+        node_mode(cluster, namespace, image, settings=settings, incidents={"enabled": True}) as chart,
+    ):
         namespace.kubectl("rollout", "status", "deployment")
         with monitored(cluster, tmp_path_factory.mktemp("monitoring"), chart.release) as monitoring:
             yield Scene(chart, receiver, monitoring)

@@ -102,6 +102,15 @@ def test_a_crash_after_which_all_restart_in_place():
     assert incident.summary == f"{RAISED}. It restarted in place, and repeats 20 steps (100 s)."
 
 
+def test_a_rank_that_only_waits_has_got_over_its_restart():
+    fleet = crashed()
+    for job in fleet.jobs:
+        job.kill().launch()
+    waiter = fleet.jobs[1].hangs(WAITS)
+    fleet.wait(60).steps(21, 100)
+    assert waiter.exit().settle().failure.kind == "unknown"
+
+
 def test_a_gang_that_is_resized_has_no_incident():
     fleet = gang().steps(1, 40)
     fleet.jobs[0].write(traceback(PEER_GONE, 0))

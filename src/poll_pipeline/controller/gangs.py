@@ -63,7 +63,7 @@ class GangState:
     def _inherited(self) -> Conclusion | None:
         """Whom the last controller blamed. Only it saw in which order the members fell.
 
-        A tenant can write the annotation, so nothing but a pod's name is taken, and recovery does not go by it.
+        A tenant can write the annotation, so no node or sentence is taken, and recovery does not go by it.
         """
         words = [state.pod.word for state in self.pod_states.values() if state.pod.word]
         culprit = max(words, key=lambda word: word.time).culprit if words else None
@@ -71,7 +71,9 @@ class GangState:
         if not (culprit and events and _POD_NAME.fullmatch(culprit)):
             return None
         key = next((uid for uid, state in self.pod_states.items() if state.pod.name == culprit), culprit)
-        return Conclusion(Blame(key, culprit, "failed first"), events, inherited=True)
+        told = next((word.gang for word in words if word.gang and word.gang.culprit == culprit), None)
+        rank, stacks = (told.culprit_rank, told.stacks) if told else (None, ())
+        return Conclusion(Blame(key, culprit, "failed first"), events, rank, None, stacks, inherited=True)
 
     def _seats(self, pod_state: PodState) -> bool:
         """Without an answer, a pod that has ended has left, and a new one has yet to join."""

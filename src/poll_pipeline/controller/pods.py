@@ -24,7 +24,7 @@ from poll_pipeline.publishing.published import (
 )
 from poll_pipeline.settings import ANNOTATION_PREFIX
 from poll_pipeline.util.digests import digest
-from poll_pipeline.verdict import ENDINGS, Status, Verdict
+from poll_pipeline.verdict import ENDINGS, Gang, Status, Verdict
 
 # A field's name, and what to keep of its value: None for all of it.
 _Shape = dict[str, "_Shape | None"]
@@ -74,6 +74,8 @@ class GangAnnotation(NamedTuple):
     # They tell a new controller who was blamed for the member's death or restart.
     culprit: str | None
     event: FailureEvent | None
+    # Only beside an `event`.
+    gang: Gang | None
 
     @classmethod
     def of(cls, publication: Publication) -> Self:
@@ -84,7 +86,10 @@ class GangAnnotation(NamedTuple):
         place = (gang.name, gang.role, gang.culprit, gang.status, summary) if gang else ()
         key, advised = (*annotation_key(verdict), *place), verdict if verdict.advisories else None
         final, culprit = verdict.status in ENDINGS, gang.culprit if gang else None
-        return cls(publication.agent, key, verdict.time, final, advised, culprit, failure_event(verdict))
+        event = failure_event(verdict)
+        return cls(
+            publication.agent, key, verdict.time, final, advised, culprit, event, gang if event else None
+        )
 
     def says_the_same(self, other: "GangAnnotation | None") -> bool:
         return other is not None and (self.lease, self.annotation_key) == (other.lease, other.annotation_key)

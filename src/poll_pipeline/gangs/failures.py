@@ -85,7 +85,7 @@ def with_restarts(history: GangHistory, *, in_trouble: bool) -> GangHistory:
         if (restart := track.verdict.restart) and is_live(track.verdict)
         if not (in_trouble and restart.resumed)
     }
-    failed_at = [track.moment_of(r.time) for track, r in restarts.values() if track.verdict.failure]
+    failed_at = [t.moment_of(t.verdict.failure.time) for t, _ in restarts.values() if t.verdict.failure]
     if not failed_at:
         return history
     failures = {

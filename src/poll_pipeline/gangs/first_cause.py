@@ -53,7 +53,8 @@ def gang_failure(history: GangHistory, found: Conclusion | None) -> Failure | No
     failures = [one for key in history.failures if (one := recent_failure(verdicts[key]))]
     hangs = [failure for failure in failures if failure.kind is FailureKind.HANG]
     # Often one pod logs the steps for all.
-    step = max((failure.step for failure in failures if failure.step is not None), default=None)
+    steps = (_last_step(verdicts[key]) for key in history.failures)
+    step = max((step for step in steps if step is not None), default=None)
     culprit = verdicts.get(found.blame.key) if found else None
     own = recent_failure(culprit) if culprit else None
     if found and own and (own.kind is not FailureKind.HANG) and (own.kind not in NO_CAUSE or not hangs):
@@ -86,6 +87,12 @@ def _verdicts(history: GangHistory) -> dict[str, Verdict]:
     """Of a member that has failed, the verdict with which it did."""
     verdicts = {key: track.verdict for key, track in history.tracks.items()}
     return verdicts | {key: failure.track.verdict for key, failure in history.failures.items()}
+
+
+def _last_step(verdict: Verdict) -> int | float | None:
+    """Of a member that has fallen or restarted."""
+    ended = recent_failure(verdict) or verdict.restart
+    return ended.step if ended else verdict.step
 
 
 def _still_holds(known: Conclusion, events: Collection[object], history: GangHistory) -> bool:

@@ -46,6 +46,11 @@ def follow_restarts(
         return history, _with_last_look(finding, history.restarts.hang) if removed else finding
     if before.now is None or readings.clock != before.now.clock:
         history = _observed(before, history, sample, readings, finding, settings)
+    if before.steps.is_late and not history.steps.is_late:
+        # It was the step of the run that has just been restarted.
+        finding = replace(
+            finding, advisories=tuple(a for a in finding.advisories if a.name != "step-overdue")
+        )
     if hang := _failing_hang(history, sample.time, settings):
         finding = (
             finding if finding.status in STALLS and not hang.paged else hang.upheld(finding, sample.time)
@@ -226,8 +231,11 @@ def _recovering(
     if restart and restart.resumed is None:
         if step and place and time - (clock - step.moved_at) > restart.time.timestamp():
             memory = memory.resumed(time - (clock - step.born_at), replace(place, step=step.lowest))
-        elif worked >= (window if memory.ended_at else spans.settle(window)):
-            memory = memory.resumed(time if memory.ended_at else 0.0, None)
+        elif memory.ended_at and worked >= window:
+            memory = memory.resumed(time, None)
+        elif memory.ended_at is None and time - restart.time.timestamp() >= spans.settle(window):
+            # It logs no steps, and may only wait for other ranks. To have lasted is all that it can show.
+            memory = memory.resumed(restart.time.timestamp(), None)
     elif restart and restart.resumed and time - restart.resumed.timestamp() > window:
         memory = replace(memory, restart=None, ended_at=None, stacks=())
     over = (memory.furthest is None or place.is_past(memory.furthest)) if place else memory.restart is None
