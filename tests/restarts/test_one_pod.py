@@ -89,6 +89,22 @@ def test_an_error_of_its_own_is_no_hang_whatever_came_before(first):
     assert job.write(traceback(BAD_SAMPLE, 1)).wait(15).exit().settle().failure.kind == "code"
 
 
+def test_a_deadlock_in_a_later_stage_is_no_restart_and_goes_on_paging():
+    job = Job().wait(60).kill().launch().wait(60).hangs(WAITS, DEADLOCKS).wait(900)
+    assert {(verdict.restart, verdict.failure) for verdict in job.verdicts} == {(None, None)}
+    assert {(verdict.status, verdict.confidence) for verdict in job.verdicts[-40:]} == {("stalled", "high")}
+
+
+def test_a_stall_that_is_killed_and_started_again_is_a_hang():
+    job = Job(shell=True).steps(1, 40).hangs(WAITS, DEADLOCKS).wait(600).kill().launch().wait(30)
+    assert (job.verdict.failure.kind, job.verdict.failure.rank) == ("hang", 1)
+
+
+def test_work_after_a_helpers_crash_ends_a_stall_within_a_minute():
+    job = Job().steps(1, 40).hangs(sleeps, sleeps).wait(1200).write(traceback(BAD_SAMPLE)).works()
+    assert job.wait(75).verdict.reason == "cpu-bound"
+
+
 def test_a_job_that_gets_over_a_timeout_runs_again_with_its_next_step():
     _, job, _ = hung_until_the_timeout(DEADLOCKS)
     verdict = job.steps(41, 44).settle()
@@ -188,6 +204,13 @@ def stages_with_a_long_wait(job):
         job.steps(1, 30).hangs(sleeps, sleeps).wait(1200).kill().launch()
 
 
+def script_that_probes_for_packages(job):
+    for name in ("flash_attn", "apex", "xformers"):
+        probe = 'Traceback (most recent call last):\n  File "<string>", line 1, in <module>\n'
+        job.wait(200).kill().write(f"{probe}ModuleNotFoundError: No module named '{name}'").launch()
+    job.wait(30)
+
+
 def helper_that_crashes(job):
     for first in (1, 31, 61):
         helper = job.start_process(job.pids[0], cpu=50)
@@ -204,6 +227,7 @@ def helper_that_crashes(job):
         stages_without_a_total,
         stages_with_a_long_wait,
         helper_that_crashes,
+        script_that_probes_for_packages,
     ],
 )
 def test_a_healthy_job_gets_no_failure(story, shell):

@@ -48,9 +48,9 @@ def find_restart(
     )
     fatal, offset = fatal_error(errors), time - readings.clock
     started = time if turnover.replaced_at is None else turnover.replaced_at + offset
-    if fatal and _replaced_after(fatal, history, readings.clock, offset):
+    if fatal and _replaced_after(fatal, errors, history, offset, window):
         return SeenRestart(started, errors, back, failed=True)
-    if hang := _hang_until_replaced(history, window):
+    if hang := _hang_until_replaced(history, offset, window):
         # Only its gang can tell whether the other ranks timed out on it.
         return SeenRestart(started, errors, back, failed=hang.paged)
     if again := _failed_again(errors, readings, offset):
@@ -67,30 +67,50 @@ def find_restart(
     return None
 
 
-def _replaced_after(fatal: SeenError, history: History, clock: float, offset: float) -> bool:
-    memory = history.restarts
-    lost, replaced = memory.turnover.lost_after, memory.turnover.replaced_at
-    if lost is None or replaced is None:
+def _replaced_after(
+    fatal: SeenError, errors: ErrorMemory, history: History, offset: float, window: float
+) -> bool:
+    memory, turnover = history.restarts, history.restarts.turnover
+    if turnover.lost_after is None or turnover.replaced_at is None:
         return False
     # A log file dates all that a tick reads by its last line.
-    in_time = clock - replaced <= (history.elapsed or 0.0) or fatal.time <= replaced + offset + _CLOCK_SLACK
-    # Without steps, nothing else shows that the job had got over the error.
-    return in_time and (memory.place is not None or lost + offset - fatal.time <= _TEARDOWN_SECONDS)
+    if not (_just_replaced(history) or fatal.time <= turnover.replaced_at + offset + _CLOCK_SLACK):
+        return False
+    if memory.place is not None:
+        return True
+    # With no steps, the process may have been a script's probe, as in `python -c "import x" || pip install x`.
+    lasted = turnover.lost_after - turnover.lost_began >= spans.late(window) and not _is_a_probe(fatal)
+    of_a_rank = any((seen.error.rank, seen.error.local_rank) != (None, None) for seen in errors.errors)
+    lately = turnover.lost_after + offset - fatal.time <= _TEARDOWN_SECONDS
+    return lately and (lasted or of_a_rank or memory.in_a_row > 0)
 
 
-def _hang_until_replaced(history: History, window: float) -> Hang | None:
+def _just_replaced(history: History) -> bool:
+    replaced = history.restarts.turnover.replaced_at
+    return bool(replaced and history.now and history.now.clock - replaced <= (history.elapsed or 0.0))
+
+
+def _is_a_probe(seen: SeenError) -> bool:
+    error = seen.error
+    inline = error.frame is None or not error.frame.file.endswith(".py")
+    return inline and error.type in ("ImportError", "ModuleNotFoundError")
+
+
+def _hang_until_replaced(history: History, offset: float, window: float) -> Hang | None:
     """A run that hangs may be killed without a word."""
     memory, hang, place = history.restarts, history.restarts.hang, history.restarts.place
-    if hang is None or history.now is None or memory.turnover.replaced_at is None:
+    if hang is None or history.now is None or not _just_replaced(history):
         return None
+    ran_the_job = memory.turnover.lost_began + offset <= hang.since
     lasted = history.now.worked - hang.worked < spans.settle(window)
     finished = place is not None and place.total is not None and place.step + place.stride >= place.total
-    return hang if lasted and not finished and (hang.paged or hang.finding.ranks) else None
+    return hang if ran_the_job and lasted and not finished and (hang.paged or hang.finding.ranks) else None
 
 
 def _failed_again(errors: ErrorMemory, readings: Readings, offset: float) -> SeenError | None:
     """A run can begin and end between two ticks. Then the same error comes again, and no process saw both."""
     uncaught = [s for s in errors.errors if s.error.origin is Origin.UNCAUGHT and not s.error.is_echo]
+    uncaught = [seen for seen in uncaught if not _is_a_probe(seen)]
     if len(uncaught) < 2:
         return None
     first = uncaught[0]

@@ -87,7 +87,9 @@ def _failing_hang(history: History, time: float, settings: Settings) -> Hang | N
     if not (hang and fatal and history.now) or fatal.time <= hang.noticed_at:
         return None
     stepped = step and time - (history.now.clock - step.moved_at) > fatal.time + _LAST_STEPS_SECONDS
-    works = history.now.worked - hang.worked >= spans.settle(history.window(settings))
+    # No job outlives a failed collective, but any other error may have been a helper's.
+    teardown = spans.settle if fatal.error.is_echo else spans.still
+    works = history.now.worked - hang.worked >= teardown(history.window(settings))
     return None if stepped or works else hang
 
 

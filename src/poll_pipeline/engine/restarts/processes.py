@@ -28,6 +28,8 @@ class Turnover:
     # When processes that mattered were last seen alive, and their parents.
     lost_after: float | None = None
     parents: tuple[int, ...] = ()
+    # When the oldest of them had started.
+    lost_began: float = 0.0
     # One of those parents is a shell or the like, and so no part of the job.
     by_a_script: bool = False
     # When the first of their successors started.
@@ -66,13 +68,16 @@ class Turnover:
             one.cpu for pid, one in self.known.items() if pid in left and left[pid].start == one.start
         )
         least = _MIN_CPU_SHARE * max(survivors, default=0)
-        parents = {one.parent for one in gone if one.cpu >= least or one.parent in self.launchers}
-        if not parents:
+        lost = [one for one in gone if one.cpu >= least or one.parent in self.launchers]
+        if not lost:
             return self
-        parents |= set(self.parents) if self.replaced_at is None else set()
+        parents, began = {one.parent for one in lost}, min(one.start for one in lost) / TICKS_PER_SECOND
+        if self.lost_after is not None and self.replaced_at is None:
+            parents, began = parents | set(self.parents), min(began, self.lost_began)
         return replace(
             self,
             lost_after=last_clock,
+            lost_began=began,
             parents=tuple(sorted(parents))[:_MAX_PROCESSES],
             by_a_script=any(p.pid in parents and p.role is not Role.WORK for p in readings.processes)
             and parents.isdisjoint(left),
