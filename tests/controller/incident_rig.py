@@ -98,7 +98,7 @@ class Api:
         if "/leases" in path:
             return self.leases.get(path, query)
         self._answer()
-        label, _, value = (query.get("labelSelector") or "").partition("=")
+        label, _, value = ((query or {}).get("labelSelector") or "").partition("=")
         kept = list(self._kept(path).values())
         items = [o for o in kept if not label or o["metadata"]["labels"][label] == value]
         return {"items": copy.deepcopy(items), "metadata": {}}
