@@ -97,6 +97,16 @@ def test_standard_output_may_arrive_anywhere_in_a_chain(job, seed):
     assert (outline(verdict), verdict.failure.step) == ("code KeyError lookup None", 12)
 
 
+def test_a_flood_may_overtake_the_traceback(job):
+    job.prints(steps(1, 9)).tick()
+    job.prints(steps(10, 12))
+    for line in captured("chained").splitlines()[12:]:
+        job.floods("flushing", 300).prints(line)
+    job.floods("flushing", 30_000).tick()
+    verdict = job.dies()
+    assert (outline(verdict), verdict.failure.step) == ("code KeyError lookup None", 12)
+
+
 def test_the_sentence(job):
     job.prints(steps(1190, 1200) + traceback("KeyError: 'label'", prefix="[rank1]: "))
     assert job.dies().failure.summary == "Rank 1 raised KeyError in decode (data.py:41) at step 1,200."

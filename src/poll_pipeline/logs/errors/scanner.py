@@ -28,13 +28,17 @@ from poll_pipeline.verdict import Frame
 _MAX_WRITERS, _MAX_FRAMES, _MAX_LINKS = 256, 400, 8
 # Of one read, so many of the first errors and of the last are classified.
 _MAX_ERRORS = 64
-# Lines are taken apart only this far behind one that has a needle. A buffer of standard output can come between two.
-_REACH_LINES = 250
+# Lines are taken apart only this far behind one that has a needle.
+_REACH_LINES = 40
+# Another stream's flood can come between a traceback's lines. Its end is looked for in so many more.
+_PATIENCE_LINES = 10_000
+_MAY_END = re.compile(r"Error|[Ee]xception")
+_MAY_COUNT = re.compile(r"(?i)step|it(?:er|/s)|s/it|epoch|batch|loss|\d/\d")
 # Of each read, only the first and the last so many characters of such lines are. A job may print them without end.
 _MAX_SCANNED = 200_000
 # What a line costs besides its characters.
 _LINE_COST = 40
-_MESSAGE_LINES = 6
+_MESSAGE_LINES, _MESSAGE_SECONDS = 6, 30.0
 _CONTEXT_LINES, _CONTEXT_BYTES, _MAX_POSITIONS = 60, 16 << 10, 3
 _NEEDLE = re.compile("|".join(re.escape(needle.decode()) for needle in known.NEEDLES))
 _HEADER = "Traceback (most recent call last)"
@@ -72,10 +76,11 @@ class ErrorScanner:
         self._unfinished = b""
         # The end of the last read, if that was not split into lines.
         self._unsplit = b""
-        # The latest lines that are no part of an error, and the counters that were last found in such.
+        # The latest lines that may show a step, and the counters that were last found in such.
         self._context: deque[str] = deque(maxlen=_CONTEXT_LINES)
         self._positions: tuple[Position, ...] = ()
-        self._reach = 0
+        self._reach = self._patience = 0
+        self._last_line = ""
         self._stopped_pids: deque[str] = deque(maxlen=_MAX_WRITERS)
         # The rank and local rank of the entry of torchrun's summary that is being read.
         self._entry: tuple[int, int] | None = None
@@ -88,20 +93,21 @@ class ErrorScanner:
     def skip(self) -> None:
         """Some of the log was left out before the next read."""
         self._writers.clear()
-        self._unfinished, self._reach = b"", 0
+        self._unfinished, self._reach, self._patience = b"", 0, 0
 
     def read(
         self, parts: Sequence[tuple[float, bytes]], now: float, settings: Settings
     ) -> tuple[LoggedError, ...]:
         """`parts` are stretches of the log, each with the time of its writing. One may end in mid-line."""
         data = self._unfinished + b"".join([text for _, text in parts])
-        if not (self._reach or may_hold_errors(data)):
+        if not (self._reach or self._patience or may_hold_errors(data)):
             end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
             self._unsplit = (self._unsplit + data[max(0, end - _CONTEXT_BYTES) : end])[-_CONTEXT_BYTES:]
             self._unfinished = data[end:][-_CONTEXT_BYTES:]
             return ()
         self._settings = settings
-        self._context.extend(split_lines(self._unsplit)[:-1])
+        for text in split_lines(self._unsplit)[:-1]:
+            self._pass(text)
         self._unsplit = b""
         self._scan(self._lines(parts))
         changed, self._changed = list(self._changed.values()), {}
@@ -130,19 +136,27 @@ class ErrorScanner:
             wanted = in_reach and min(left - cost, done) <= _MAX_SCANNED
             left, done = left - cost, done + cost
             if not wanted:
-                self._context.append(text)
-                self._writers.clear()
-                continue
-            if moment != self._moment:
-                self._moment, self._serial = moment, 0
-            if not any([self._take(line) for line in split_writers(text)]):  # noqa: C419
-                self._context.append(text)
+                self._patience = max(0, self._patience - 1)
+                wanted = self._patience > 0 and _MAY_END.search(text) is not None
+                if not self._patience:
+                    self._writers.clear()
+            if not (wanted and self._take_all(moment, text)):
+                self._pass(text)
+
+    def _take_all(self, moment: float, text: str) -> bool:
+        if moment != self._moment:
+            self._moment, self._serial = moment, 0
+        return any([self._take(line) for line in split_writers(text)])  # noqa: C419
+
+    def _pass(self, text: str) -> None:
+        """Note a line that is no part of an error."""
+        self._last_line = text
+        if _MAY_COUNT.search(text):
+            self._context.append(text)
 
     def _take(self, line: Line) -> bool:
         """Whether the line is part of an error."""
-        writer = self._writers.pop(line.writer, None) or _Writer(
-            last=self._context[-1] if self._context else ""
-        )
+        writer = self._writers.pop(line.writer, None) or _Writer(last=self._last_line)
         self._writers[line.writer] = writer
         if len(self._writers) > _MAX_WRITERS:
             del self._writers[next(iter(self._writers))]
@@ -150,6 +164,8 @@ class ErrorScanner:
             self._in_traceback(writer, line) or self._known_line(writer, line) or self._goes_on(writer, line)
         )
         writer.last = line.body or writer.last
+        if taken and writer.open:
+            self._patience = _PATIENCE_LINES
         return taken or not line.body
 
     def _in_traceback(self, writer: _Writer, line: Line) -> bool:
@@ -256,7 +272,7 @@ class ErrorScanner:
         elif writer.chained and (quoted := known.QUOTED_RANK.search(body)):
             draft.local_rank = int(quoted["local"]) if quoted["local"] else draft.local_rank
             draft.rank = int(quoted["rank"]) if quoted["rank"] else draft.rank
-        elif writer.message_lines:
+        elif writer.message_lines and self._moment - draft.moment <= _MESSAGE_SECONDS:
             writer.message_lines -= 1
             link = draft.links[-1]
             if not known.LONG_MESSAGE.search(link.type or ""):
