@@ -112,6 +112,12 @@ def test_a_watched_gang_gets_one_message_and_none_while_it_is_healthy():
     assert headlines == [f"The gang ml/ring {STALLED}", f"The gang ml/ring {DIED}"]
 
 
+def test_a_gangs_death_gives_its_cause_once():
+    place = Gang("ring", GangRole.CULPRIT, "trainer", status=Status.DEAD, summary=RAISED)
+    dead = at(20, "dead", "exit-code", failed=15, gang=place, summary="It raised ValueError.")
+    assert in_slack(dead) == [[f"The gang ml/ring {DIED}", RAISED, "Next: kubectl logs -n ml trainer"]]
+
+
 def dead_in(namespace, pod, **labels):
     dead = at(10, "dead", "exit-code", pod=pod, labels=labels)
     return replace(dead, workload=replace(dead.workload, namespace=namespace))

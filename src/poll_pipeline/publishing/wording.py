@@ -29,16 +29,27 @@ def stuck_place(verdict: Verdict) -> str:
 def what_happened(verdict: Verdict, *more: str) -> list[str]:
     """The cause, then `more`, the place where it is stuck and the remedy. None repeats another."""
     cause = verdict.failure.summary if verdict.failure else ""
-    of_restart = (
-        advisory.summary for advisory in verdict.advisories if advisory.name in (RESTARTED, CRASH_LOOP)
-    )
-    summary = next(of_restart, "") if has_restarted(verdict) else verdict.summary
-    facts = [summary, *more]
+    facts = [_summary(verdict), *more]
     facts = facts if any(cause in fact for fact in facts) else [cause, *facts]
     stacks = (verdict.gang and verdict.gang.stacks) or verdict.evidence.stacks
     places = {place_of(stack.frames) for stack in stacks if stack.frames and not stack.bystander}
     if verdict.status in STALLS and places and not any(place in " ".join(facts) for place in places):
         facts.append(describe_stacks(stacks))
-    remedy = (verdict.gang and verdict.gang.culprit_remedy) or verdict.remedy
-    facts.append(remedy.text if remedy else "")
-    return [fact for fact in facts if fact]
+    return [fact for fact in (*facts, _remedy(verdict)) if fact]
+
+
+def _summary(verdict: Verdict) -> str:
+    if has_restarted(verdict):
+        return next((each.summary for each in verdict.advisories if each.name in (RESTARTED, CRASH_LOOP)), "")
+    # A gang's failure says what its culprit's own summary does, and names the pod.
+    died_once = verdict.status is Status.DEAD and verdict.reason not in (Reason.RESTARTED, Reason.CRASH_LOOP)
+    return "" if died_once and verdict.gang and verdict.failure else verdict.summary
+
+
+def _remedy(verdict: Verdict) -> str:
+    gang = verdict.gang
+    if gang and gang.culprit_remedy:
+        return gang.culprit_remedy.text
+    # With that doubt, a member's advice is to look at its gang.
+    circular = gang and any(doubt.source == "ranks" for doubt in verdict.evidence.doubts)
+    return verdict.remedy.text if verdict.remedy and not circular else ""
