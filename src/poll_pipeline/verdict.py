@@ -194,22 +194,20 @@ class Stack:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class RankEvidence:
-    """The workload's ranks, by their `numbers` where those are known, and the one that holds up the others.
+    """The workload's `count` ranks, by their `numbers` where those are known, and the one that holds up the others.
 
     `state` is `collective` if all wait in one, `stuck` if the rest of them can never go on, and else `other`.
     `settled`: it has been so for long enough that a gang which is seen whole may be called hung.
-    `step_overdue`: its log shows no reason for a pause. `stuck_if_overdue`: another member's doing so settles it.
-    Often one pod logs the steps for all. Its `steps` are `not-due`, `stopped` or `overdue`, and a pod whose ranks
-    wait for GPUs is settled sooner if some pod's are as its `settled_if` says.
+    Often one pod logs the steps for all. Its `steps` have `stopped`, or are `overdue` if it announced no pause.
+    Another pod is settled sooner if they are as its `settled_if` says.
     """
 
     state: str
     world_size: int | None = None
+    count: int = 0
     numbers: tuple[int, ...] = ()
     culprit: int | None = None
     settled: bool = False
-    step_overdue: bool = False
-    stuck_if_overdue: bool = False
     # The fault of its node's hardware with which the wait began, in words.
     fault: str | None = None
     culprit_gpu: int | None = None

@@ -28,7 +28,12 @@ def chart(cluster, namespace, image):
 
 
 def torch_pod(namespace, name, command, labels=None, **env):
-    env |= {"PYTHONPATH": "/packages", "LD_LIBRARY_PATH": "/shared", "WORLD_SIZE": 2, "MASTER_PORT": 29500}
+    env = {
+        "PYTHONPATH": "/packages",
+        "LD_LIBRARY_PATH": "/shared",
+        "WORLD_SIZE": 2,
+        "MASTER_PORT": 29500,
+    } | env
     pod = namespace.pod(
         name, command, env=env | {"RES_OPTIONS": "attempts:0"}, labels=labels, resources=SHARE
     )

@@ -44,7 +44,8 @@ class Rank:
         if state is not self._shown:
             self._shown = state
             for index in self.gpus:
-                tools.write(self.options.gpus, index, state, pids=[os.getpid()], **self.options.labels)
+                on_node = self.options.first_gpu + index
+                tools.write(self.options.gpus, on_node, state, pids=[os.getpid()], **self.options.labels)
 
     def launch(self, seconds):
         self.show(self.look)
@@ -257,6 +258,7 @@ if __name__ == "__main__":
     parser.add_argument("--window", type=float)
     parser.add_argument("--duty", type=float, default=0.15, help="the share of a wait for which a host spins")
     parser.add_argument("--rank", type=int)
+    parser.add_argument("--first-gpu", type=int, default=0, help="so that several jobs can share a node")
     parser.add_argument(
         "--label", dest="labels", action="append", default=[], help="of the exporter, as NAME=VALUE"
     )

@@ -129,6 +129,37 @@ def test_a_gang_names_its_odd_rank_and_never_its_head():
     assert (verdict.gang.culprit_rank, verdict.gang.culprit_gpu) == (3, 1)
 
 
+@pytest.mark.parametrize("size", [1, 3])
+def test_the_odd_ranks_gpu_is_named_though_the_exporter_lists_no_processes(size):
+    first, second = (
+        GpuJob(size=size, first=size * n, world_size=2 * size, pod=f"pod-{n}", lists_pids=False)
+        for n in (0, 1)
+    )
+    first.trained().become(*[spins()] * size).wait(200)
+    second.wait(200).become(*[spins()] * (size - 1), DEADLOCKED).wait(200)
+    *_, (_, _, (verdict, _)) = as_gang(first, second)
+    assert (verdict.gang.culprit_rank, verdict.gang.culprit_gpu) == (2 * size - 1, size - 1)
+
+
+@pytest.mark.parametrize(("world_size", "paged"), [(4, True), (6, False)])
+def test_ranks_that_each_pod_numbers_from_zero_are_counted(world_size, paged):
+    first, second = (GpuJob(world_size=world_size, pod=f"pod-{n}") for n in (0, 1))
+    first.trained().become(spins(), spins()).wait(200)
+    second.wait(200).become(spins(), spins()).wait(200)
+    assert any(pages(gang.lead) for _, gang, _ in as_gang(first, second)) == paged
+
+
+@pytest.mark.parametrize("steps_go_on", [False, True])
+def test_the_steps_that_a_launcher_logs_count_for_its_workers(steps_go_on):
+    first, second = (GpuJob(size=1, first=n, world_size=2, pod=f"pod-{n}") for n in (0, 1))
+    launcher = GpuJob(size=0, pod="launcher")
+    launcher.trained(600) if steps_go_on else launcher.trained().wait(1000)
+    first.wait(200).become(spins()).wait(1000)
+    second.wait(200).become(spins()).wait(1000)
+    paged = [seconds for seconds, gang, _ in as_gang(first, second, launcher) if pages(gang.lead)]
+    assert not paged if steps_go_on else paged[0] <= 180
+
+
 def test_ranks_without_numbers_are_found_by_their_gpus_beside_a_trackers_socket():
     job = GpuJob(first=None)
     job.sockets = (Socket(5, 100, "203.0.113.7", 443, "ESTABLISHED"),)
@@ -240,6 +271,44 @@ def test_what_cannot_be_proved_is_warned_of(unread):
         job.wait(15).also["resources"] = Resources(rdma=Traffic(tick * 10**10, 0))
     assert job.raised == {"collective-spin"}
     assert not job.stalls
+
+
+def unreadable(rank):
+    return replace(rank, threads=lambda pid: [replace(t, stack_digests="") for t in rank.threads(pid)])
+
+
+@pytest.mark.parametrize("set_up", SET_UPS)
+@pytest.mark.parametrize(
+    ("unread", "ranks"),
+    [
+        ("look", (spins(), spins())),
+        ("look", (spins(), DEADLOCKED)),
+        ("gpus", (spins(),)),
+        ("", (unreadable(spins()), unreadable(DEADLOCKED))),
+        (
+            "",
+            (Rank(lambda pid: (IN_BACKWARD.threads(pid)[0], *unreadable(spins()).threads(pid + 1000))),) * 2,
+        ),
+    ],
+)
+def test_what_cannot_be_proved_becomes_a_stall_that_only_warns(unread, ranks, set_up):
+    job = GpuJob(size=len(ranks), **SET_UPS[set_up])
+    job.also = {unread: UNREADABLE} if unread else {}
+    job.wait(200).become(*ranks).wait(3 * WINDOW)
+    assert 2 * WINDOW - 30 <= job.seconds_until(lambda v: v.status == "stalled") <= 2.5 * WINDOW
+    assert {(v.status, v.confidence) for v in job.verdicts[-20:]} == {("stalled", "low")}
+    assert not any(map(pages, job.verdicts))
+    assert job.become(*[moves(WORKING)] * len(ranks)).wait(240).verdict.status == "running"
+
+
+@pytest.mark.parametrize("set_up", SET_UPS)
+@pytest.mark.parametrize("unread", ["look", "stack memory"])
+def test_a_rank_that_compiles_is_seen_to_work_where_no_thread_can_be_read(unread, set_up):
+    job = GpuJob(**SET_UPS[set_up])
+    job.also = {"look": UNREADABLE} if unread == "look" else {}
+    job.trained().become(unreadable(moves()), unreadable(spins())).wait(4 * WINDOW)
+    assert {verdict.status for verdict in job.verdicts} == {"running"}
+    assert job.raised <= {"step-overdue"}
 
 
 IN_ONE_CALL = spins(gpu=IDLE)

@@ -21,6 +21,8 @@ def unknown_if_blind(finding: Finding, history: History, readings: Readings, win
         return finding
     if finding.reason in _SEEN_HANGS or has_trait(finding.reason, Trait.OWN_FAULT | Trait.HARDWARE):
         return finding
+    if history.gpu_waits.presumed_at == readings.clock:
+        return finding
     blind = [track for track in history.tracks if _may_hide_work(track, finding, history, readings, window)]
     if not blind:
         return finding

@@ -72,6 +72,12 @@ def of_signals(context: StallContext) -> Iterator[Doubt]:
             "its CPU is under its floor but not flat, or could not be read",
         ),
         (Signal.NETWORK.value, history.network.unknown_at, since, "its network traffic could not be read"),
+        (
+            Signal.GPU.value,
+            None if history.gpu_waits.proved else history.gpu_waits.presumed_at,
+            recently,
+            "it seems to wait for its GPUs, but they or its threads could not be read",
+        ),
         ("gap", history.blurred_at, recently, "a gap between two samples may hide a burst of work"),
     ):
         if seen_at is not None and seen_at > counts_after:

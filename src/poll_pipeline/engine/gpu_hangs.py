@@ -54,7 +54,8 @@ def for_the_gang(evidence: RankEvidence, context: StallContext, *, doubted: bool
         evidence = replace(evidence, gpus=tuple(gpu for gpu in gpus if gpu is not None))
     if not waits.proved or proof is None:
         return evidence
-    evidence = replace(evidence, steps=None if waits.steps is Steps.UNCOUNTED else waits.steps.value)
+    if waits.steps_stopped:
+        evidence = replace(evidence, steps=evidence.steps or waits.steps.value)
     needed = Steps.OVERDUE if waits.use.blind else Steps.STOPPED
     if doubts_of(context):
         evidence = replace(evidence, settled=False)
@@ -89,7 +90,7 @@ def with_gpu_waits(finding: Finding, history: History, settings: Settings) -> Fi
         return finding
     clock, window = history.now.clock, history.window(settings)
     advisories = finding.advisories
-    works = clock - max(waits.host_worked_at or 0.0, waits.told_at) < window
+    works = clock - waits.last_work < window
     if waits.proved or works or finding.status in STALLS:
         advisories = tuple(advisory for advisory in advisories if advisory.name != _SPIN)
     elif waits.use.blind and waits.use.waiting and (still := waits.read_at - waits.first_look) >= window:

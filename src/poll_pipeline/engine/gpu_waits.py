@@ -59,6 +59,10 @@ class GpuWaits:
     read_at: float = 0.0
     looked_at: float | None = None
     proved: bool = False
+    # The latest looks could not tell whether its busy threads work.
+    unread: bool = False
+    # When it was last taken to wait without proof, which only warns.
+    presumed_at: float | None = None
 
     @property
     def steps_stopped(self) -> bool:
@@ -86,11 +90,12 @@ class GpuWaits:
         if isinstance(look, Look) and look.clock >= told_at and look.clock > waits.read_at:
             waits = waits._after(look, tracks.cpu.floor or tick.settings.cpu_floor_min)
         elif isinstance(look, Unreadable):
-            waits = replace(waits, looked_at=clock)
-        if waits.looks > 1 and waits._others_work(tick, tracks):
+            waits = replace(waits, looked_at=clock, unread=True)
+        if waits._others_work(tick, tracks) if waits.looks > 1 else waits._works_unread(tick, tracks):
             waits = replace(waits._afresh(), host_worked_at=clock)
         waits = replace(waits, steps=waits._state_of(steps, tick))
-        return replace(waits, proved=waits._is_proved(tick))
+        waits = replace(waits, proved=waits._is_proved(tick))
+        return replace(waits, presumed_at=clock) if waits._is_presumed(tick) else waits
 
     def wants_look(self, steps: StepMemory, clock: float, window: float, *, stalled: bool) -> bool:
         """Every rank's stack is read soon, since some frameworks give up after 100 s."""
@@ -120,8 +125,15 @@ class GpuWaits:
         rested = waited >= (spans.still if risky else spans.settle)(window) or (counted and waited > silent)
         return rested and silent >= max(spans.glance(window), min(usual, spans.settle(window)))
 
-    def overruled(self, tracks: Tracks, analysis: Analysis | None) -> dict[str, Any]:
+    @property
+    def last_work(self) -> float:
+        return max(self.told_at, self.host_worked_at or 0.0)
+
+    def overruled(self, tracks: Tracks, analysis: Analysis | None, clock: float) -> dict[str, Any]:
         """The signals whose activity was only waiting. A log is one if the threads that could work are stuck."""
+        if self.presumed_at == clock:
+            seen = (track for track in (tracks.gpu, tracks.cpu) if track.state not in _UNSEEN)
+            return {track.signal: track.only_waiting(self.last_work) for track in seen}
         if not self.proved or self.since is None:
             return {}
         stuck = analysis is not None and (analysis.is_hang or analysis.only_side_threads_wake)
@@ -138,13 +150,15 @@ class GpuWaits:
         marks = marks_of(look)
         seen = replace(self, marks=marks, read_at=look.clock, looked_at=look.clock)
         if not marks:
-            return seen._afresh()
+            return replace(seen._afresh(), unread=True)
         if self.since is None:
-            since = max(self.told_at, self.host_worked_at or 0.0)
-            return replace(seen, since=since, first_look=look.clock, looks=1)
+            return replace(seen, since=self.last_work, first_look=look.clock, looks=1)
         movement = Movement(self.marks, look, look.clock - self.read_at, self.use)
+        seen = replace(seen, unread=bool(movement.unread))
         if movement.shows_work(floor):
             return replace(seen._afresh(), host_worked_at=look.clock)
+        if movement.unread:
+            return seen._afresh()
         return replace(seen, looks=self.looks + 1, use=replace(self.use, waiting=movement.waiting))
 
     def _others_work(self, tick: Tick, tracks: Tracks) -> bool:
@@ -158,6 +172,24 @@ class GpuWaits:
         cores = max(used, default=0) / TICKS_PER_SECOND / max(tick.elapsed or 1.0, 1.0)
         starved = tracks.cpu.starved_threads - self.use.waiting.keys()
         return not waiting or cores >= (tracks.cpu.floor or 0.0) or bool(starved)
+
+    def _works_unread(self, tick: Tick, tracks: Tracks) -> bool:
+        """Without its threads, only numbers tell: a resident GPU accounts for one busy process."""
+        if not self.unread or self.use.blind or tracks.cpu.state is not SignalState.ADVANCING:
+            return False
+        least = (tracks.cpu.floor or 0.0) * TICKS_PER_SECOND * (tick.elapsed or 0.0)
+        busy = [pid for pid, ticks in tracks.cpu.by_process.items() if ticks >= least]
+        listed = self.use.held.keys() & tracks.cpu.by_process.keys()
+        apart = listed and not all(any(self.use.held.get(pid, {}).values()) for pid in busy)
+        return bool(apart) or len(busy) > self.use.resident
+
+    def _is_presumed(self, tick: Tick) -> bool:
+        """Either its threads or its GPUs can't be read, and the other has shown only a wait for two windows."""
+        if self.use.blind:
+            waits, since = bool(self.use.waiting) and self._is_fresh(tick), self.first_look
+        else:
+            waits, since = self.unread and self.use.resident > 0, self.last_work
+        return waits and not self.proved and tick.clock - since >= 2 * tick.window
 
     def _state_of(self, steps: StepMemory, tick: Tick) -> Steps:
         if steps.lateness <= 0:
@@ -214,9 +246,10 @@ def _use(before: GpuUse, tick: Tick, track: GpuTrack, in_gang: bool) -> GpuUse:
     # A rank waits for a GPU that is off the bus as it does for a kernel.
     resident = [activity is Activity.RESIDENT or gpu.problem == GPU_LOST for gpu, activity in known]
     held: dict[int, dict[int, bool]] = {}
+    numbers = tuple(place if gpu.index is None else gpu.index for place, (gpu, _) in enumerate(known))
     for place, (gpu, _) in enumerate(known):
         for pid in gpu.pids:
-            held.setdefault(pid, {})[place if gpu.index is None else gpu.index] = resident[place]
+            held.setdefault(pid, {})[numbers[place]] = resident[place]
     lost = any(gpu.problem == GPU_LOST for gpu, _ in known)
     return GpuUse(
         resident=sum(resident),
@@ -226,4 +259,6 @@ def _use(before: GpuUse, tick: Tick, track: GpuTrack, in_gang: bool) -> GpuUse:
         held={} if lost else held,
         waiting=before.waiting,
         in_gang=in_gang,
+        numbers=numbers,
+        idle_numbers=tuple(number for number, busy in zip(numbers, resident, strict=True) if not busy),
     )

@@ -177,7 +177,7 @@ class History(Tracks):
         advisors = self.advisors.observe(tick, {track.signal: track for track in observed.tracks})
         spin = self.spin.observe(tick, observed)
         gpu_waits = self.gpu_waits.observe(tick, observed, self.steps, in_gang=in_gang)
-        observed = replace(observed, **gpu_waits.overruled(observed, self.looks.analysis))
+        observed = replace(observed, **gpu_waits.overruled(observed, self.looks.analysis, clock))
         if spin.proved and spin.since is not None:
             waiting = [track for track in (observed.cpu, observed.gpu) if track.state is not SignalState.OFF]
             tracks = {track.signal: track.only_waiting(spin.since) for track in waiting}

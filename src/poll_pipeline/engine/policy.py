@@ -11,6 +11,7 @@ from poll_pipeline.engine import doubts, gpu_hangs, spans
 from poll_pipeline.engine.cause import Cause
 from poll_pipeline.engine.causes import name_cause
 from poll_pipeline.engine.finding import Finding
+from poll_pipeline.engine.gpu_waits import Steps
 from poll_pipeline.engine.history import History
 from poll_pipeline.engine.stall_context import StallContext
 from poll_pipeline.model.reasons import Reason, Trait
@@ -169,18 +170,18 @@ class _Quiet:
         stuck = "stuck" if look.is_hang or self._overdue else "other"
         whole_window = self._seconds >= self._context.window and self._history.looks.confirmed is not None
         doubted = any(doubts.of_signals(self._context)) if whole_window else bool(self._signal_doubts)
+        may_settle = (whole_window or self._context.settings.early_verdicts) and not doubted
         evidence = RankEvidence(
             state="collective" if look.kinds == {EndKind.COLLECTIVE} else stuck,
             world_size=look.world_size,
+            count=len(look.ranks),
             numbers=tuple(sorted({number for number in look.ranks.values() if number is not None})),
             culprit=look.culprit,
             fault=self.cause.what if self._is_hardware else None,
             settled=(whole_window or self._proved or self._overdue_early)
             and (not doubted or self.page_stands),
-            step_overdue=self._history.step_overdue,
-            stuck_if_overdue=self._stuck_if_overdue
-            and (whole_window or self._context.settings.early_verdicts)
-            and not doubted,
+            steps=Steps.OVERDUE.value if self._history.step_overdue else None,
+            settled_if=Steps.OVERDUE.value if self._stuck_if_overdue and may_settle else None,
             culprit_gpu=look.culprit_gpu,
         )
         return gpu_hangs.for_the_gang(evidence, self._context, doubted=doubted)

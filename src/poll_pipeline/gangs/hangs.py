@@ -3,12 +3,13 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from poll_pipeline.gangs.terms import advances, cause, has_hardware_fault, is_live, is_no_rank
+from poll_pipeline.gangs.shared_steps import seconds_since_step
+from poll_pipeline.gangs.terms import advances, cause, has_hardware_fault, has_no_gpu, is_live, is_no_rank
 from poll_pipeline.model.gpu_use import LOWEST_PEER_PORT
 from poll_pipeline.model.reasons import Reason, Trait, has_trait
 from poll_pipeline.model.stacks import describe_stacks, merge_stacks
 from poll_pipeline.util.formatting import describe_duration
-from poll_pipeline.verdict import Confidence, Doubt, RankEvidence, Remedy, Stack, Status, Verdict
+from poll_pipeline.verdict import Confidence, Doubt, Remedy, Stack, Status, Verdict
 
 _STOP_THE_JOB = Remedy(
     None, None, "Waiting will not help. Keep the stacks, stop the whole job, and fix its code."
@@ -26,24 +27,29 @@ def is_hung(verdicts: Collection[Verdict], addresses: Collection[str]) -> bool:
     """
     live = [v for v in verdicts if is_live(v) and not is_no_rank(v, verdicts)]
     ranks = [verdict.evidence.ranks for verdict in live if verdict.evidence.ranks]
-    if not ranks or any(map(advances, live)) or not _are_settled(ranks):
+    if not ranks or any(map(advances, live)) or not all(r.settled and r.state != "other" for r in ranks):
         return False
-    numbers = {number for seen in ranks for number in seen.numbers}
-    if numbers and (size := max(seen.world_size or 0 for seen in ranks)):
-        return len(numbers) >= size
+    # A launcher's work is not the job's, but the steps that it passes on are.
+    quiet, since_step = min(verdict.quiet_seconds or 0.0 for verdict in live), seconds_since_step(verdicts)
+    if since_step is not None and since_step < quiet / 2:
+        return False
+    numbers = [number for seen in ranks for number in seen.numbers]
+    size = max(seen.world_size or 0 for seen in ranks)
+    # Some launchers number the ranks of each pod from 0, or leave a pod's first rank without a number.
+    if size and (len(set(numbers)) >= size or len(set(numbers)) >= sum(seen.count for seen in ranks) > 0):
+        return len(set(numbers)) >= size
+    counted = sum(seen.count for seen in ranks) >= size
+    return counted and len(ranks) == len(live) and _has_no_peer_elsewhere(live, len(verdicts), addresses)
+
+
+def _has_no_peer_elsewhere(live: Collection[Verdict], members: int, addresses: Collection[str]) -> bool:
     sockets = (socket.peer.rpartition(":") for verdict in live for socket in verdict.evidence.sockets)
-    members = {*addresses, "127.0.0.1", "::1"}
-    peers = {(host.strip("[]") in members, int(port) >= LOWEST_PEER_PORT) for host, _, port in sockets}
-    connected = any(member for member, _ in peers) or all(seen.settled_if for seen in ranks)
-    several = len(verdicts) > 1 if all(seen.settled_if for seen in ranks) else len(live) > 1
-    return len(ranks) == len(live) and several and connected and (False, True) not in peers
-
-
-def _are_settled(ranks: Collection[RankEvidence]) -> bool:
-    """The steps that one pod logs are those of all."""
-    steps = {seen.steps for seen in ranks if seen.steps}
-    shown = steps | {"stopped"} if "overdue" in steps else steps
-    return all((seen.settled and seen.state != "other") or seen.settled_if in shown for seen in ranks)
+    own = {*addresses, "127.0.0.1", "::1"}
+    peers = {(host.strip("[]") in own, int(port) >= LOWEST_PEER_PORT) for host, _, port in sockets}
+    # Ranks on GPUs may talk over RDMA alone, and may all be in one pod beside their head.
+    on_gpus = not any(map(has_no_gpu, live))
+    connected = members > 1 if on_gpus else len(live) > 1 and any(member for member, _ in peers)
+    return connected and (False, True) not in peers
 
 
 def as_hung(verdicts: Mapping[str, Verdict]) -> dict[str, Verdict]:

@@ -10,7 +10,7 @@ from poll_pipeline.gangs.first_cause import conclude, describe_restart, gang_fai
 from poll_pipeline.gangs.hangs import as_hung, gang_stacks, is_hung
 from poll_pipeline.gangs.history import Blame, GangHistory, Member, MemberHistory
 from poll_pipeline.gangs.lost_nodes import blame_for_lost_node, marked_if_lost, with_culprits_finding
-from poll_pipeline.gangs.overdue import with_overdue_shared
+from poll_pipeline.gangs.shared_steps import with_steps_shared
 from poll_pipeline.gangs.straggler import follow_stragglers, with_straggler
 from poll_pipeline.gangs.terms import failure_kind, has_advisory, has_hardware_fault, is_disrupted, is_live
 from poll_pipeline.gangs.waiting import as_waiting, latest_worker, note_long_waits, waits_for
@@ -68,7 +68,7 @@ def judge_gang(history: GangHistory, members: Sequence[Member], now: float, inte
         key: with_straggler(_among_peers(track, worker, slack), track, slowest)
         for key, track in history.tracks.items()
     }
-    own = with_overdue_shared(
+    own = with_steps_shared(
         {key: track.verdict for key, track in history.tracks.items() if not track.left_behind}
     )
     if hung := not history.failures and is_hung(own.values(), addresses):

@@ -103,13 +103,16 @@ def is_wedged(verdict: Verdict) -> bool:
     return has_trait(cause(verdict), Trait.WEDGE)
 
 
+def has_no_gpu(verdict: Verdict) -> bool:
+    return verdict.evidence.gpu.state is SignalState.FLAT and not verdict.evidence.gpu.utilization
+
+
 def is_no_rank(verdict: Verdict, members: Collection[Verdict]) -> bool:
     """Whether it is a head or a launcher: its stacks show no rank, or it has no GPU where its peers do."""
     evidence = verdict.evidence
     if evidence.ranks or verdict.status is Status.UNKNOWN:
         return False
-    has_no_gpu = evidence.gpu.state is SignalState.FLAT and not evidence.gpu.utilization
-    if has_no_gpu and any(member.evidence.gpu.utilization for member in members):
+    if has_no_gpu(verdict) and any(member.evidence.gpu.utilization for member in members):
         return True
     looked_at = any(stack.frames for stack in evidence.stacks) and is_quiet(verdict)
     return looked_at and any(member.evidence.ranks for member in members)

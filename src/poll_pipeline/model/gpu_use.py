@@ -20,10 +20,13 @@ class GpuUse:
     # The threads that have not left their call while their GPU did no work, and their processes.
     waiting: dict[int, int] = field(default_factory=dict)
     in_gang: bool = False
+    # The numbers of all its GPUs, and of those that are not resident.
+    numbers: tuple[int, ...] = ()
+    idle_numbers: tuple[int, ...] = ()
 
     def gpu_of(self, pid: int) -> int | None:
         """A rank often has a stray context on the first GPU beside its own."""
-        own = list(self.held.get(pid, ()))
+        own = list(self.held.get(pid, self.numbers if len(self.numbers) == 1 else ()))
         if len(own) > 1:
             own = [n for n in own if not any(n in gpus for other, gpus in self.held.items() if other != pid)]
         return own[0] if len(own) == 1 else None

@@ -89,8 +89,7 @@ def annotation_key(verdict: Verdict) -> tuple[object, ...]:
         verdict.workload.container_id,
         frozenset(advisory.name for advisory in verdict.advisories),
         # A gang's judge must hear of this at once. It also brings new stacks into the annotation.
-        ranks and (ranks.state, ranks.settled, ranks.step_overdue, ranks.stuck_if_overdue),
-        ranks and (ranks.settled_if, ranks.steps),
+        ranks and (ranks.state, ranks.settled, ranks.settled_if, ranks.steps),
         verdict.evidence.peer_wait is not None,
         verdict.restart and (verdict.restart.time, verdict.restart.resumed),
         frozenset(verdict.labels.items()),

@@ -16,7 +16,7 @@ from poll_pipeline.stacks.ends import HANGS, End, EndKind
 from poll_pipeline.stacks.graph import Chance, WaitGraph
 from poll_pipeline.stacks.job import JobThreads
 from poll_pipeline.stacks.libraries import WorkerPool
-from poll_pipeline.stacks.ranks import odd_rank, rank_numbers, sees_every_rank
+from poll_pipeline.stacks.ranks import gpu_of_odd_rank, odd_rank, rank_numbers, sees_every_rank
 from poll_pipeline.stacks.releasers import Rules, Vertex
 from poll_pipeline.stacks.resources import ResourceIndex
 from poll_pipeline.stacks.selection import select_stacks
@@ -128,7 +128,7 @@ def analyse(
         world_size=world_size,
         culprit=None if odd is None else numbers[odd],
         culprit_pid=odd,
-        culprit_gpu=None if odd is None else gpus.gpu_of(odd),
+        culprit_gpu=None if odd is None else gpu_of_odd_rank(job, odd),
         dead_rank=dead[0] if dead else None,
         whole=not job.ranks or sees_every_rank(job, numbers, world_size, len(dead), detail),
         fingerprint=_fingerprint(solved.at_issue, ends),

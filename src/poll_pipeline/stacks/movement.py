@@ -77,6 +77,14 @@ class Movement:
             for thread in process.threads
             if thread.gpu_helper and self._is_busy(thread)
         }
+        # Busy threads whose stack memory can't be read, if resident GPUs could account for them all.
+        unread = {
+            thread.tid
+            for process in self._processes
+            for thread in process.threads
+            if self._is_busy(thread) and not thread.stack_digests and not self._is_idle(process.pid)
+        }
+        self.unread = unread if len(unread) <= use.resident else set()
 
     def shows_work(self, floor: float) -> bool:
         """`floor` is the least CPU, in cores, that counts as work."""
@@ -87,7 +95,9 @@ class Movement:
         return thread.cpu - self._before.get(thread.tid, Mark(0)).cpu
 
     def _cpu_beside_waits(self, process: ProcessLook) -> int:
-        waited = sum(self._used(t) + 1 for t in process.threads if t.tid in self.waiting)
+        waited = sum(
+            self._used(t) + 1 for t in process.threads if t.tid in self.waiting or t.tid in self.unread
+        )
         return process.cpu - self._before.get(-process.pid, Mark(0)).cpu - waited
 
     def _drives_its_gpu(self, process: ProcessLook) -> bool:

@@ -12,8 +12,9 @@ from poll_pipeline.stacks.waits import IN_COLLECTIVE
 def rank_numbers(job: JobThreads) -> tuple[dict[int, int | None], int | None]:
     numbers = {pid: job.looks[pid].rank for pid in job.ranks}
     world_size = max((job.looks[pid].world_size or 0 for pid in job.ranks), default=0) or None
-    if world_size and list(numbers.values()).count(None) == 1 and 0 not in numbers.values():
-        # Lightning's first rank is started without a number.
+    unnumbered = list(numbers.values()).count(None)
+    if world_size and unnumbered == 1 and 0 not in numbers.values() and (len(numbers) > 1 or world_size == 1):
+        # Lightning's first rank is started without a number, and numbers the others of the first pod.
         numbers = {pid: number or 0 for pid, number in numbers.items()}
     return numbers, world_size
 
@@ -38,6 +39,14 @@ def odd_rank(job: JobThreads) -> int | None:
         outside = [pid for pid in outside if pid in idle]
         return outside[0] if len(outside) == 1 else None
     return next((pids[0] for pids in (outside, ended, alone, idle) if len(pids) == 1), None)
+
+
+def gpu_of_odd_rank(job: JobThreads, pid: int) -> int | None:
+    """dcgm-exporter lists no processes. But if each of the other ranks waits for a GPU, the idle one is left."""
+    use = job.gpus
+    others_wait = set(job.ranks) - set(use.waiting.values()) == {pid} and use.resident == len(job.ranks) - 1
+    left = use.idle_numbers[0] if others_wait and len(use.idle_numbers) == 1 else None
+    return left if (listed := use.gpu_of(pid)) is None else listed
 
 
 def sees_every_rank(
