@@ -19,6 +19,7 @@ from tests.cluster.monitoring import Monitoring, monitored
 from tests.cluster.test_incidents import CONTROLLER, TWO_GPUS, incidents
 from tests.cluster.test_inside import torch_pod
 from tests.cluster.web import fetch
+from tests.support.formats import FORMATS
 from tests.support.receiver import Receiver
 from tests.support.waiting import wait_for
 
@@ -101,6 +102,12 @@ class Training:
             return known and found[::-1]
 
         return self.until(ended, f"{number} incidents")
+
+    def story(self, pod):
+        lines = (
+            f"{v['time']} {v['status']} {v['summary']}" for v in self._scene.chart.of(pod) if v["suspect"]
+        )
+        return "\n".join([self._scene.chart.story(pod), *lines])
 
     def statuses(self):
         return [verdict for pod, verdict in self._scene.chart.status().items() if pod.startswith(self.name)]
@@ -212,6 +219,16 @@ class TestDeaths:
         assert len(scene.receiver.posts) == told
 
 
+@pytest.mark.usefixtures("scene")
+def test_an_incident_of_the_first_release_still_opens(namespace):
+    stored = json.loads((FORMATS / "incident-1.json").read_text())
+    stored["metadata"] = {"name": stored["metadata"]["name"]}
+    stored["spec"]["namespace"] = namespace.name
+    namespace.apply(stored)
+    shown = namespace.run("poll-pipeline", "incidents", stored["metadata"]["name"])
+    assert (shown.returncode, "ring-1" in shown.stdout, "deadlock" in shown.stdout) == (0, True, True)
+
+
 class TestRestartsInPlace:
     @LAYOUTS
     def test_restarts_at_one_step_are_a_crash_loop(self, restarting, pods):
@@ -236,6 +253,8 @@ class TestRestartsInPlace:
             assert_failure(incident, fault, step)
             assert (incident["ending"], incident["repeated_steps"]) == ("restarted", step)
             assert 0.45 * step <= incident["repeated_seconds"] <= step
-        assert (unpaged["cause"], paged["cause"]) == ("restarted", "deadlock")
+        assert (unpaged["cause"], paged["cause"]) == ("restarted", "deadlock"), training.story(
+            paged["culprit"]
+        )
         training.assert_all_blame_the_culprit(paged, "PollPipelineRestarted")
         assert any(message["failure"] for message in training.messages())

@@ -23,8 +23,8 @@ BAD_SAMPLE = "ValueError: sample 7 is broken"
 WAITS, DEADLOCKS = in_all_reduce, locked
 
 
-def sleeps(pid):
-    frames = (PythonFrame("read_sample", "data.py", 12, CodeOrigin.USER),)
+def sleeps(pid, function="read_sample"):
+    frames = (PythonFrame(function, "data.py", 12, CodeOrigin.USER),)
     return replace(parked(pid), wchan="hrtimer_nanosleep", frames=frames, private=False, timed=True)
 
 

@@ -73,6 +73,17 @@ def test_a_hang_after_which_all_restart_in_place(stuck, function):
     assert (fleet.steps(41, 300).gangs[-1].culprit, len(fleet.incidents)) == (None, 1)
 
 
+def test_the_stacks_of_a_later_hang_stay_out_of_the_incident_before():
+    fleet = timed_out()
+    for job in fleet.jobs:
+        job.kill().launch()
+    fleet.wait(30).steps(1, 50)
+    for job, stuck in zip(fleet.jobs, (WAITS, lambda pid: sleeps(pid, "upload")), strict=True):
+        job.hangs(stuck)
+    assert_blames_the_hang(fleet.wait(500), "restarted")
+    assert "read_sample" in fleet.gangs[-1].summary
+
+
 def crashed():
     fleet = gang().steps(1, 40)
     fleet.jobs[1].write(traceback(BAD_SAMPLE, 1))

@@ -66,6 +66,20 @@ def test_a_hang_and_the_restart_after_it_are_one_incident_with_what_is_repeated(
     assert fleet.incidents == [incident]
 
 
+def test_a_hang_that_pages_soon_after_a_restart_is_an_incident_of_its_own():
+    fleet, job, _ = hung_until_the_timeout(sleeps)
+    job.kill().launch()
+    fleet.wait(30).steps(1, 50)
+    job.hangs(WAITS, DEADLOCKS)
+    fleet.wait(600)
+    job.write(traceback(TIMEOUT, 0)).kill().launch()
+    incidents = fleet.wait(30).steps(1, 9).incidents
+    assert [(one.cause, one.verdict.failure.frame.function, one.repeated_steps) for one in incidents] == [
+        ("restarted", "read_sample", 40),
+        ("deadlock", "save_checkpoint", 50),
+    ]
+
+
 def test_a_timeout_with_no_stacks_still_counts_from_the_last_step():
     job = Job().steps(1, 40)
     stopped = job.time

@@ -15,6 +15,7 @@ from poll_pipeline.gangs.terms import (
     is_quiet,
 )
 from poll_pipeline.model.reasons import Reason
+from poll_pipeline.model.restarts import stacks_before_failure
 from poll_pipeline.verdict import FailureKind, SignalState, Status
 
 _SIGABRT, _SIGPIPE, _SIGTERM = 6, 13, 15
@@ -97,7 +98,10 @@ def with_restarts(history: GangHistory, *, in_trouble: bool) -> GangHistory:
 
 
 def _at(track: MemberHistory, time: datetime) -> MemberHistory:
-    return replace(track, verdict=replace(track.verdict, time=time), seen_at=track.moment_of(time))
+    """As it was at its restart."""
+    evidence = replace(track.verdict.evidence, stacks=stacks_before_failure(track.verdict), ranks=None)
+    verdict = replace(track.verdict, time=time, evidence=evidence)
+    return replace(track, verdict=verdict, seen_at=track.moment_of(time))
 
 
 def _fell(track: MemberHistory) -> bool:

@@ -77,7 +77,8 @@ def judge_gang(history: GangHistory, members: Sequence[Member], now: float, inte
     troubled = any(v.status in _FAILURES or has_advisory(v, "collective-spin") for v in counted.values())
     context = BlameContext(with_restarts(history, in_trouble=troubled), now, slack)
     restarted = context.history is not history
-    stacks = gang_stacks(counted.values())
+    at_restart = {key: failure.track.verdict for key, failure in context.history.failures.items()}
+    stacks = gang_stacks((counted | at_restart if restarted and not troubled else counted).values())
     if blame := blame_for_lost_node(history.tracks):
         # It is found late, and overrules whoever was blamed meanwhile.
         troubled, context = True, replace(context, history=replace(context.history, conclusion=None))

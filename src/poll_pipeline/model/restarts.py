@@ -8,6 +8,8 @@ from poll_pipeline.verdict import FailureKind, Frame, Restart, Stack, Verdict
 
 RESTARTED, CRASH_LOOP = "restarted", "crash-loop"
 CRASH_LOOP_FAILURES = 3
+# Of the window. It is long enough for the controller to have the stacks for the incident.
+OLD_STACKS_SHARE = 1 / 3
 # A failure of these kinds leaves the cause open.
 NO_CAUSE = (FailureKind.UNKNOWN, FailureKind.PEER)
 
@@ -18,6 +20,15 @@ def awaits_first_step(verdict: Verdict) -> bool:
     if restart is None or restart.in_a_row >= CRASH_LOOP_FAILURES:
         return False
     return restart.step is not None and restart.resumed is None
+
+
+def stacks_before_failure(verdict: Verdict) -> tuple[Stack, ...]:
+    """A job that has restarted shows those of its last run for a while, until its new ranks have been read."""
+    if verdict.restart is None:
+        return verdict.evidence.stacks
+    age = (verdict.time - verdict.restart.time).total_seconds()
+    old = verdict.evidence.ranks is None and age < OLD_STACKS_SHARE * (verdict.window_seconds or 0.0)
+    return verdict.evidence.stacks if old else ()
 
 
 def stuck_stack(stacks: Sequence[Stack], rank: int | None) -> Stack | None:

@@ -13,7 +13,7 @@ from poll_pipeline.gangs.terms import has_advisory, is_disrupted
 from poll_pipeline.model.incident import Incident
 from poll_pipeline.model.ranking import urgency
 from poll_pipeline.model.reasons import Reason
-from poll_pipeline.model.restarts import CRASH_LOOP, restart_sentence
+from poll_pipeline.model.restarts import CRASH_LOOP, restart_sentence, stacks_before_failure
 from poll_pipeline.verdict import STALLS, Confidence, Evidence, FailureKind, Status, Verdict
 
 FAILURES = STALLS | {Status.DEAD}
@@ -120,7 +120,7 @@ def _restart_in_place(subject: Subject, member: FleetPod) -> Trouble | None:
         last_progress=failure.time,
         quiet_seconds=None,
         suspect=None,
-        evidence=Evidence(stacks=verdict.evidence.stacks, ranks=restart.ranks),
+        evidence=Evidence(stacks=stacks_before_failure(verdict), ranks=restart.ranks),
         gang=gang and replace(gang, status=Status.DEAD),
         remedy=remedy_for(failure),
         step=restart.step,

@@ -19,6 +19,7 @@ from poll_pipeline.model.restarts import (
     CRASH_LOOP,
     CRASH_LOOP_FAILURES,
     NO_CAUSE,
+    OLD_STACKS_SHARE,
     RESTARTED,
     restart_sentence,
 )
@@ -233,7 +234,7 @@ def _recovering(
     if restart and restart.resumed is None:
         if step and place and time - (clock - step.moved_at) > restart.time.timestamp():
             memory = memory.resumed(time - (clock - step.born_at), replace(place, step=step.lowest))
-        elif memory.ended_at and worked >= window:
+        elif memory.ended_at and (worked >= window or history.excused):
             memory = memory.resumed(time, None)
         elif memory.ended_at is None and time - restart.time.timestamp() >= spans.settle(window):
             # It logs no steps, and may only wait for other ranks. To have lasted is all that it can show.
@@ -285,15 +286,10 @@ def _with_restart(finding: Finding, history: History, time: float, settings: Set
         advisory = Advisory(RESTARTED, f"{cause}{restart_sentence(restart)}", restart.repeated_steps)
     else:
         advisory = None
-    # For long enough that the controller has them for the incident.
-    fresh = restart and time - restart.time.timestamp() < max(
-        spans.settle(settings.stall_after), 4 * settings.interval
-    )
-    return replace(
-        finding,
-        advisories=(*finding.advisories, *filter(None, [advisory])),
-        stacks=finding.stacks or (memory.stacks if fresh else ()),
-    )
+    fresh = restart and time - restart.time.timestamp() < OLD_STACKS_SHARE * history.window(settings)
+    old_stacks = memory.stacks if fresh and not (finding.ranks or finding.status in STALLS) else ()
+    advisories = (*finding.advisories, *filter(None, [advisory]))
+    return replace(finding, advisories=advisories, stacks=old_stacks or finding.stacks)
 
 
 def _crash_loop(failures: int, furthest: Place | None) -> Advisory | None:
