@@ -7,6 +7,7 @@ from poll_pipeline.engine.finding import Finding
 from poll_pipeline.engine.gpu_waits import Steps
 from poll_pipeline.engine.history import History
 from poll_pipeline.engine.stall_context import StallContext
+from poll_pipeline.model.sample import Unreadable
 from poll_pipeline.model.stacks import WaitsFor
 from poll_pipeline.settings import Settings
 from poll_pipeline.stacks.ends import EndKind
@@ -19,15 +20,19 @@ _UNSEEN_WORK = Doubt(
 )
 
 
+def _only_waits(context: StallContext) -> bool:
+    return bool(context.history.gpu_waits.use.waiting) and context.analysis.kinds == {EndKind.COLLECTIVE}
+
+
 def is_due(context: StallContext) -> bool:
     """Whether a proved hang has lasted long enough. The stacks of a GPU job are read before it has."""
-    waits, analysis = context.history.gpu_waits, context.analysis
+    waits = context.history.gpu_waits
     if waits.since is None or (waits.proved and waits.steps_stopped):
         return True
     if waits.use.waiting and not waits.proved:
         return False
     quiet = context.now.clock - context.history.quiet_since
-    if waits.use.waiting and analysis.kinds == {EndKind.COLLECTIVE}:
+    if _only_waits(context):
         return waits.steps is Steps.UNCOUNTED and quiet >= spans.overdue(context.window)
     return quiet >= spans.settle(context.window)
 
@@ -41,8 +46,16 @@ def is_overdue(context: StallContext) -> bool:
 
 def doubts_of(context: StallContext) -> tuple[Doubt, ...]:
     waits = context.history.gpu_waits
-    only_waits = bool(waits.use.waiting) and context.analysis.kinds == {EndKind.COLLECTIVE}
-    return (_UNSEEN_WORK,) if waits.use.blind and only_waits and waits.steps is not Steps.OVERDUE else ()
+    unseen = waits.use.blind and _only_waits(context) and waits.steps is not Steps.OVERDUE
+    return (_UNSEEN_WORK,) if unseen else ()
+
+
+def may_wait_for_other_pods(context: StallContext) -> bool:
+    """All its ranks are here, but a kernel can also wait for another group of the gang, as for RL's rollouts."""
+    sockets = context.detail.sockets
+    if not (_only_waits(context) and context.in_gang) or isinstance(sockets, Unreadable):
+        return False
+    return any(s.pid in context.analysis.ranks and s.peer_address in context.gang_addresses for s in sockets)
 
 
 def for_the_gang(evidence: RankEvidence, context: StallContext, *, doubted: bool) -> RankEvidence:

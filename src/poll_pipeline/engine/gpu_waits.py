@@ -23,6 +23,8 @@ _WORKING_POWER = 320.0
 _USUAL_PAUSE = 1.2
 # The second look shows which threads wait, and the third confirms it.
 _MIN_LOOKS = 3
+# In MiB. A CUDA context takes more.
+_MIN_CONTEXT_MEMORY = 200
 _UNSEEN = (SignalState.OFF, SignalState.UNKNOWN)
 
 
@@ -63,6 +65,9 @@ class GpuWaits:
     unread: bool = False
     # When it was last taken to wait without proof, which only warns.
     presumed_at: float | None = None
+    # The latest reading of its GPUs, and the latest tick on which one of them may have worked unseen.
+    gpus_read_at: float | None = None
+    blind_at: float | None = None
 
     @property
     def steps_stopped(self) -> bool:
@@ -76,13 +81,17 @@ class GpuWaits:
     def observe(self, tick: Tick, tracks: Tracks, steps: StepMemory, *, in_gang: bool) -> "GpuWaits":
         """`tracks` have seen this tick, and still take all CPU and every busy GPU for work."""
         gpu, clock = tracks.gpu, tick.clock
-        if gpu.advanced_at is None and gpu.state not in _UNSEEN:
-            return self if self.use.in_gang == in_gang else GpuWaits(use=GpuUse(in_gang=in_gang))
+        if gpu.advanced_at is None and gpu.state not in _UNSEEN and not self._holds_a_gpu(tick):
+            unchanged = self.use.in_gang == in_gang and not self.suspected
+            return self if unchanged else GpuWaits(use=GpuUse(in_gang=in_gang))
         if _gpus_work(tick, gpu):
             return GpuWaits(gpu_worked_at=clock, told_at=clock, lag=gpu.lag)
-        # Until a GPU was first busy, the job may have computed in silence.
+        # Until it first held a GPU, the job may have computed in silence.
         told_at = max(self.told_at or clock, _told_at(tick, tracks, steps))
-        waits = replace(self, use=_use(self.use, tick, gpu, in_gang), suspected=True, told_at=told_at)
+        waits = replace(self._with_gpus(tick, gpu, in_gang), suspected=True, told_at=told_at)
+        if waits.use.resident and not self.use.resident and self.gpu_worked_at is None:
+            # Its first kernel may follow any length of silent compute.
+            waits = replace(waits, host_worked_at=clock)._afresh()
         released = self.use.resident and not (waits.use.resident or waits.use.blind)
         if self.since is not None and (told_at > self.first_look or released):
             waits = waits._afresh()
@@ -108,7 +117,9 @@ class GpuWaits:
         if too_few and self.looked_at == self.read_at:
             return True
         undecided = self.use.waiting and not stalled and clock - self.since <= 2 * window
-        return waited >= (spans.still if undecided else spans.settle)(window)
+        # A proof must not lapse because a look or two have failed.
+        retry = self.proved and self.unread
+        return waited >= (spans.still if undecided or retry else spans.settle)(window)
 
     def _is_time_to_begin(self, steps: StepMemory, clock: float, window: float, waited: float) -> bool:
         # A GPU's reading may be half a minute old, and a step's line is not.
@@ -137,8 +148,28 @@ class GpuWaits:
         if not self.proved or self.since is None:
             return {}
         stuck = analysis is not None and (analysis.is_hang or analysis.only_side_threads_wake)
-        waiting = [tracks.gpu, *([tracks.cpu] if self.use.waiting else ()), *([tracks.logs] if stuck else ())]
+        gpu = tracks.gpu
+        if gpu.unknown_since(self.blind_at or -math.inf):
+            # The readings on both sides of a short gap agree, and no thread has left its call.
+            gpu = replace(gpu, unknown_at=self.blind_at)
+        waiting = [gpu, *([tracks.cpu] if self.use.waiting else ()), *([tracks.logs] if stuck else ())]
         return {t.signal: t.only_waiting(self.since) for t in waiting if t.state not in _UNSEEN}
+
+    def _holds_a_gpu(self, tick: Tick) -> bool:
+        """Ranks can hang while they set up their first collective, before any kernel has run."""
+        gpus = tick.readings.gpus
+        if not isinstance(gpus, tuple):
+            return self.suspected
+        return any(gpu.pids or (gpu.memory_used or 0) >= _MIN_CONTEXT_MEMORY for gpu in gpus)
+
+    def _with_gpus(self, tick: Tick, track: GpuTrack, in_gang: bool) -> "GpuWaits":
+        """The last reading stands through a short failure, as nvidia-smi has on a node in trouble."""
+        gpus, clock = tick.readings.gpus, tick.clock
+        read_at = clock if isinstance(gpus, tuple) else self.gpus_read_at
+        failed = isinstance(gpus, Unreadable)
+        stands = failed and read_at is not None and clock - read_at <= spans.burst(tick.window)
+        use = self.use if stands else _use(self.use, tick, track, in_gang)
+        return replace(self, use=use, gpus_read_at=read_at, blind_at=clock if use.blind else self.blind_at)
 
     def _gpus_took_steps(self, steps: StepMemory, window: float) -> bool:
         return (self.gpu_worked_at or -math.inf) >= steps.rhythm.active_at - spans.burst(window)

@@ -118,7 +118,20 @@ def blame_for_hang(tracks: Mapping[str, MemberHistory], stacks: tuple[Stack, ...
     pods = {tracks[key].pod for key in ranks}
     odd = odd_stack([stack for stack in stacks if not pods.isdisjoint(stack.pods)])
     keys = (key for key in ranks if odd and tracks[key].pod in odd.pods)
-    return _only(Blame(key, tracks[key].pod, "waits in another call than the other ranks") for key in keys)
+    elsewhere = (Blame(key, tracks[key].pod, "waits in another call than the other ranks") for key in keys)
+    return _only(elsewhere) or _the_idle_one({key: tracks[key] for key in ranks})
+
+
+def _the_idle_one(tracks: Mapping[str, MemberHistory]) -> Blame | None:
+    """The member with the one rank that has launched no kernel, while all the others wait for theirs."""
+    idle: list[str] = []
+    for key, track in tracks.items():
+        ranks, gpus = track.verdict.evidence.ranks, track.verdict.evidence.gpu.utilization
+        if ranks is None or None in gpus or len(gpus) != ranks.count:
+            return None
+        idle += [key] * gpus.count(0)
+    why = "has an idle GPU, while the other ranks wait for theirs"
+    return _only(Blame(key, tracks[key].pod, why) for key in idle) if len(tracks) > 1 else None
 
 
 def odd_stack(stacks: Sequence[Stack]) -> Stack | None:

@@ -26,6 +26,7 @@ from poll_pipeline.verdict import Stack
 _MAX_ENDS, _MAX_PROCESS_WAITS, _MAX_ENDS_OF_A_PROCESS = 512, 32, 32
 # A thread in these only passes a wait on.
 _PASSING = (WaitsFor.CHILD, WaitsFor.POOL, WaitsFor.LOADER, WaitsFor.TASKS, WaitsFor.WORK)
+_FOR_A_THREAD = (WaitsFor.QUEUE, WaitsFor.THREADS)
 
 
 class ProcessWait(NamedTuple):
@@ -66,6 +67,8 @@ class Analysis:
     # The process of the rank that holds up the others, which may have no number, and its GPU's.
     culprit_pid: int | None = None
     culprit_gpu: int | None = None
+    # A rank or its worker waits for what another of its threads is to bring, as from a queue or a future.
+    awaits_a_thread: bool = False
 
     @property
     def kinds(self) -> frozenset[EndKind]:
@@ -83,6 +86,7 @@ class Analysis:
         return (
             self.stuck_if_overdue
             and bool(self.ranks)
+            and not self.awaits_a_thread
             and all(e.kind in beside and e.tid != e.pid for e in direct)
         )
 
@@ -135,6 +139,7 @@ def analyse(
         roots=tuple(job.roots),
         waits=solved.process_waits(holders),
         stuck_if_overdue=solved.is_stuck_if_overdue,
+        awaits_a_thread=any(t.wait in _FOR_A_THREAD and t is job.leader(t.pid) for t in solved.direct),
     )
 
 

@@ -63,7 +63,8 @@ class JobThreads:
     def gpu_holders(self) -> set[int]:
         """As the driver lists them, or else by the libraries that they hold. A rank's workers inherit those."""
         if listed := self.gpus.held.keys() & self.looks.keys():
-            return {pid for pid in listed if self.main(pid).wait is not WaitsFor.CHILD}
+            parents = (pid for pid in listed if self.main(pid).wait is WaitsFor.CHILD)
+            return listed - {pid for pid in parents if not listed.isdisjoint(self.descendants(pid))}
         sure = {
             pid
             for pid in self.looks

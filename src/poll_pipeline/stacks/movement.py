@@ -4,13 +4,14 @@ A thread that has moved proves work. One that has not proves nothing alone: a lo
 """
 
 import zlib
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 from itertools import zip_longest
 from typing import NamedTuple
 
 from poll_pipeline.model.gpu_use import GpuUse
 from poll_pipeline.model.look import Library, Look, ProcessLook, ThreadLook
-from poll_pipeline.model.sample import TICKS_PER_SECOND
+from poll_pipeline.model.sample import TICKS_PER_SECOND, Wait
 from poll_pipeline.model.stacks import WaitsFor
 from poll_pipeline.stacks import libraries
 from poll_pipeline.stacks.waits import ThreadWait, leading_thread, shows
@@ -62,16 +63,32 @@ def has_moved(before: Mark, now: Mark) -> bool:
     return _frames_differ(before, now) or (bool(changed) and changed[-1] - changed[0] >= _MAX_SPIN_SPREAD)
 
 
+def _may_be_in_driver(thread: ThreadWait) -> bool:
+    return thread.thread.called_gpu and not thread.thread.holds_gil
+
+
+def _waits_for_a_host(sleeper: ThreadWait) -> bool:
+    """As on a lock, in Python's own sleep or in one of Gloo's collectives."""
+    look = sleeper.thread
+    if look.library in (Library.GPU, Library.NCCL):
+        return False
+    in_gloo = sleeper.wait is WaitsFor.COLLECTIVE and sleeper.call is not Wait.SLEEP
+    return look.mutex or look.library is Library.PYTHON or in_gloo
+
+
 class Movement:
     def __init__(self, before: Mapping[int, Mark], look: Look, seconds: float, use: GpuUse) -> None:
         self._before, self._seconds, self._use = before, seconds, use
         self._processes = [process for process in look.processes if process.uses_gpu and process.threads]
-        found = {process.pid: self._waiting_in(process) for process in self._processes}
-        if use.resident and not use.blind and sum(map(bool, found.values())) > use.resident:
-            # Some of them have an idle GPU, and nothing tells which.
-            found = {pid: tids for pid, tids in found.items() if self._is_resident(pid)}
+        found = {p.pid: threads for p in self._processes if (threads := self._waiting_in(p))}
+        if not use.blind and 0 < use.resident < len(found):
+            kept = self._with_resident_gpus(found)
+            found = {
+                pid: [t for t in threads if pid in kept or self._spins_in_a_collective(t)]
+                for pid, threads in found.items()
+            }
         # The PID of each thread that waits for its GPU. NCCL's proxy spins while an operation is outstanding.
-        self.waiting = {tid: pid for pid, tids in found.items() for tid in tids} | {
+        self.waiting = {t.tid: t.pid for threads in found.values() for t in threads} | {
             thread.tid: process.pid
             for process in self._processes
             for thread in process.threads
@@ -121,7 +138,21 @@ class Movement:
         use = self._use
         return not use.blind and not (any(use.held.get(pid, {}).values()) if use.held else use.resident)
 
-    def _waiting_in(self, process: ProcessLook) -> list[int]:
+    def _with_resident_gpus(self, found: Mapping[int, list[ThreadWait]]) -> set[int]:
+        """More processes stand still than GPUs are resident. Those that wait for them do so in the same way."""
+        listed = {pid for pid in found if self._is_resident(pid)}
+        spinning = {pid for pid, threads in found.items() if any(self._is_busy(t.thread) for t in threads)}
+        places: defaultdict[Hashable, set[int]] = defaultdict(set)
+        for pid, threads in found.items():
+            places[threads[-1].frames].add(pid)
+        likely = spinning | {pid for pid, threads in found.items() if not _waits_for_a_host(threads[-1])}
+        for groups in ((spinning, found.keys() - spinning), places.values(), (likely,)):
+            fitting = [group for group in groups if len(group) == self._use.resident and group >= listed]
+            if len(fitting) == 1:
+                return fitting[0]
+        return listed
+
+    def _waiting_in(self, process: ProcessLook) -> list[ThreadWait]:
         threads = [ThreadWait(process, thread, {}) for thread in process.threads]
         still = [thread for thread in threads if self._is_still(thread.thread)]
         spinning = [
@@ -130,7 +161,7 @@ class Movement:
         leader = leading_thread(threads)
         if leader in still and leader not in spinning and self._sleeps_for_gpu(leader, bool(spinning)):
             spinning.append(leader)
-        return [thread.tid for thread in spinning]
+        return spinning
 
     def _is_still(self, thread: ThreadLook) -> bool:
         before = self._before.get(thread.tid)
@@ -144,10 +175,13 @@ class Movement:
 
     def _spins_for_gpu(self, thread: ThreadWait) -> bool:
         """A rank that is busy while its GPU is idle is computing, unless it is seen to be in a collective."""
-        if self._is_resident(thread.pid):
+        if self._is_resident(thread.pid) or self._spins_in_a_collective(thread):
             return True
-        in_driver = thread.thread.called_gpu and not thread.thread.holds_gil
-        return in_driver and (not self._is_idle(thread.pid) or shows(libraries.C10D, thread.frames[:1]))
+        return _may_be_in_driver(thread) and not self._is_idle(thread.pid)
+
+    def _spins_in_a_collective(self, thread: ThreadWait) -> bool:
+        in_c10d = shows(libraries.C10D, thread.frames[:1])
+        return in_c10d and _may_be_in_driver(thread) and self._is_busy(thread.thread)
 
     def _may_wait(self, thread: ThreadWait) -> bool:
         """Whether it is in native code, or naps as a loop does that asks whether its kernels are done."""

@@ -67,6 +67,8 @@ def hang(context: StallContext) -> Iterator[Cause]:
     )
     doubts = () if stands else (*unconfirmed(context), *gpu_hangs.doubts_of(context))
     what += gpu_hangs.odd_ranks_gpu(context)
+    # Then only the gang pages early, which knows whether those pods work.
+    final = final and not gpu_hangs.may_wait_for_other_pods(context)
     yield Cause(reason, what, context.where(1 if doubts else 2), advice(remedy), doubts=doubts, final=final)
 
 
