@@ -47,29 +47,13 @@ class Routes:
     error_text: Callable[[str, str], ErrorText | None] | None = None
 
     def __call__(self, request: Request) -> Answer:
-        """Access is checked before a pod is looked up, so that a refusal does not tell whether it exists."""
         match request.route:
             case ["metrics"]:
                 return Answer(HTTPStatus.OK, generate_latest(self.registry), _METRICS)
             case ["verdicts"]:
                 return Answer(HTTPStatus.OK, list_verdicts(self.table, self.gatekeeper, request), _JSON)
-            case ["verdicts", namespace, pod]:
-                if verdict := one_verdict(self.table, self.gatekeeper, request, namespace, pod):
-                    return Answer(HTTPStatus.OK, verdict, _JSON)
-            case ["series", namespace, pod] if self.series:
-                if not self.gatekeeper.is_controller(request):
-                    self.gatekeeper.require(request, namespace, pod)
-                if series := self.series(namespace, pod):
-                    return _versioned(series)
-            case ["stacks", namespace, pod] if self.look:
-                self.gatekeeper.require(request, namespace, pod)
-                if explanation := self.look(namespace, pod):
-                    return _versioned(explanation)
-            case ["errors", namespace, pod] if self.error_text:
-                if not self.gatekeeper.is_controller(request):
-                    return plain(HTTPStatus.FORBIDDEN, "Only the controller may ask for this.")
-                if text := self.error_text(namespace, pod):
-                    return _versioned(text)
+            case [kind, namespace, pod] if self._serves(kind):
+                return self._about_pod(request, kind, namespace, pod)
             case ["healthz"]:
                 notes = (f"{name}: failed {count(n, 'time')} in a row" for name, n in failing_loops().items())
                 return plain(HTTPStatus.OK if self.healthy() else HTTPStatus.SERVICE_UNAVAILABLE, *notes)
@@ -78,6 +62,25 @@ class Routes:
             case _ if self.page:
                 return self.page(request)
         return plain(HTTPStatus.NOT_FOUND)
+
+    def _serves(self, kind: str) -> bool:
+        return kind == "verdicts" or bool(self._readers.get(kind))
+
+    @property
+    def _readers(self) -> dict[str, Callable[[str, str], Explanation | Series | ErrorText | None] | None]:
+        return {"series": self.series, "stacks": self.look, "errors": self.error_text}
+
+    def _about_pod(self, request: Request, kind: str, namespace: str, pod: str) -> Answer:
+        """Access is checked before a pod is looked up, so that a refusal does not tell whether it exists."""
+        if (read := self._readers.get(kind)) is None:
+            verdict = one_verdict(self.table, self.gatekeeper, request, namespace, pod)
+            return Answer(HTTPStatus.OK, verdict, _JSON) if verdict else plain(HTTPStatus.NOT_FOUND)
+        if kind == "stacks" or not self.gatekeeper.is_controller(request):
+            if kind == "errors":
+                return plain(HTTPStatus.FORBIDDEN, "Only the controller may ask for this.")
+            self.gatekeeper.require(request, namespace, pod)
+        found = read(namespace, pod)
+        return _versioned(found) if found else plain(HTTPStatus.NOT_FOUND)
 
 
 def _versioned(found: Explanation | Series | ErrorText) -> Answer:
