@@ -188,3 +188,16 @@ def test_json_on_standard_error_follows_the_jobs_last_line_and_overwrites_none(s
     own, line = (tmp_path / "log").read_text().splitlines()
     decision = json.loads(line)
     assert (own, decision["reason"], decision["verdict"]["reason"]) == ("half", "died", "signal")
+
+
+@needs_stacks
+def test_our_probes_are_no_part_of_the_job_under_the_hard_memory_limit_that_slurm_sets(start, tmp_path):
+    flags = (WINDOW, "--stop-on-stall", "--grace=0.3", "--interval=0.1", "--output-glob=absent")
+    limited = ("sh", "-c", 'ulimit -m 1024000; exec "$@"', "sh")
+    process = start(*flags, *JOB, "deadlock_beside_a_daemon", before=limited, cwd=tmp_path)
+    process.communicate(timeout=60)
+    assert process.returncode == 4
+    (recording,) = tmp_path.glob("poll-pipeline-evidence/*/recording.jsonl")
+    samples = [json.loads(line).get("sample", {}) for line in recording.read_text().splitlines()]
+    last = samples[-1]["readings"]["processes"]
+    assert {str(process[0]) for process in last} == set((tmp_path / "pids").read_text().split())

@@ -5,10 +5,14 @@ inherit it, and /proc/PID/stat shows it to every user at no extra cost. The low 
 for, so that one that is stuck is not started a second time.
 """
 
+import resource
 import zlib
+from contextlib import suppress
 
 _FIRST_KIB = 0x10505 << 24
 _PURPOSES = 1 << 24
+# The mark under a hard limit that forbids that range. It is no whole number of KiB, so no `ulimit` gives it.
+_LOW_MARK = 0x10505
 
 
 def _kib(purpose: str) -> int:
@@ -24,8 +28,16 @@ def rsslim(purpose: str) -> int:
     return _kib(purpose) * 1024
 
 
+def mark_under_hard_limit(pid: int) -> None:
+    """For a new shell of ours. Slurm makes a job's memory its hard limit, so `command` fails."""
+    _, hard = resource.getrlimit(resource.RLIMIT_RSS)
+    if _LOW_MARK <= hard < (_FIRST_KIB + _PURPOSES) * 1024:
+        with suppress(ProcessLookupError):
+            resource.prlimit(pid, resource.RLIMIT_RSS, (_LOW_MARK, hard))
+
+
 def is_probe(rsslim: int) -> bool:
-    return 0 <= rsslim // 1024 - _FIRST_KIB < _PURPOSES
+    return rsslim == _LOW_MARK or 0 <= rsslim // 1024 - _FIRST_KIB < _PURPOSES
 
 
 # The last word only tells a person who lists the processes what this shell is.

@@ -32,7 +32,9 @@ _WRITE_WAIT_SECONDS = 5.0
 _LAST_TICK_SECONDS = 10.0
 # What tells a message's reader whose job it is, and the variable that holds it.
 _LABELS = {"user": "USER", "slurm-job": "SLURM_JOB_ID", "slurm-job-name": "SLURM_JOB_NAME"}
-_NOT_STOPPED = "The job could not be proven gone, so it is not restarted. Replace the pod, or check the node."
+_NOT_STOPPED = (
+    "The job could not be proven gone, so nothing more is done. Replace the pod, or check the node."
+)
 
 
 class CannotStartError(Exception):

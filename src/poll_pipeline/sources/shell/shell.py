@@ -98,6 +98,7 @@ class LocalChannel:
             )
         except OSError as error:
             raise ReadError(f"cannot start a shell: {error.strerror}") from None
+        marker.mark_under_hard_limit(self._process.pid)
         assert self._process.stdin and self._process.stdout  # noqa: PT018
         self._input, self._output = self._process.stdin, self._process.stdout
         self._closed = False
