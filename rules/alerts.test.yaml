@@ -587,7 +587,7 @@ tests:
   - name: what recovery leaves to a person warns until it is dealt with
     interval: 1m
     input_series:
-      - series: poll_pipeline_recovery_needs_person{namespace="ml", owner="Job/train", reason="attempts-exhausted"}
+      - series: poll_pipeline_recovery_needs_person{instance="a", pod="controller", namespace="ml", owner="Job/train", reason="attempts-exhausted", label_team="vision"}
         values: 1x5 stale
       - series: poll_pipeline_recovery_needs_person{reason="breaker-opened"}
         values: 1x5 stale
@@ -599,7 +599,7 @@ tests:
       - alertname: PollPipelineRecoveryNeedsPerson
         eval_time: 2m
         exp_alerts:
-          - exp_labels: {severity: warning, namespace: ml, owner: Job/train, reason: attempts-exhausted}
+          - exp_labels: {severity: warning, namespace: ml, owner: Job/train, reason: attempts-exhausted, label_team: vision}
             exp_annotations:
               summary: Recovery needs a person (attempts-exhausted) for ml/Job/train.
               runbook: docs/alerts.md#pollpipelinerecoveryneedsperson

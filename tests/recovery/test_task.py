@@ -95,7 +95,7 @@ def member(
 class Leader:
     def __init__(self, api, capsys, **settings):
         self.registry, self._api, self._capsys = CollectorRegistry(), api, capsys
-        means = TaskContext(api, "home", self.registry, Settings(), None)
+        means = TaskContext(api, "home", self.registry, Settings(pod_labels="team"), None)
         self._task = recovery(policy(**settings), "state")(means)
 
     def round(self, *members, now_says=None, synced=True, leading=lambda: True):
@@ -105,8 +105,8 @@ class Leader:
         self._task(FleetView(members, synced, lambda pod: answers[pod.name], leading))
         return [json.loads(line)["reason"] for line in self._capsys.readouterr().out.splitlines()]
 
-    def calls_for(self, reason, namespace="", owner=""):
-        labels = {"namespace": namespace, "owner": owner, "reason": reason}
+    def calls_for(self, reason, namespace="", owner="", **more):
+        labels = {"namespace": namespace, "owner": owner, "reason": reason, **more}
         return self.registry.get_sample_value("poll_pipeline_recovery_needs_person", labels) == 1
 
 
@@ -260,6 +260,14 @@ def test_a_gang_keeps_its_cap_before_its_new_pods_are_known_to_be_one(api, leade
     assert successor.calls_for("attempts-exhausted", "ml", "gang/job/train")
     successor.round(member("c", "running", index=0), member("d", "running", index=1))
     assert not successor.calls_for("attempts-exhausted", "ml", "gang/job/train")
+
+
+def test_a_call_for_a_person_has_its_jobs_labels(leader):
+    controller, again = leader(oscillation={"max_attempts": 1, "warm_up": 0}), member("b")
+    again.pod.metadata.setdefault("labels", {})["team"] = "vision"
+    controller.round(member("a"))
+    assert "attempts-exhausted" in controller.round(again)
+    assert controller.calls_for("attempts-exhausted", "ml", "Job/train", label_team="vision")
 
 
 def test_a_replacement_that_is_only_quiet_has_not_recovered(api, leader):

@@ -491,7 +491,7 @@ groups:
 
       # The wait rides out a moment in which the state could not be stored.
       - alert: PollPipelineRecoveryNeedsPerson
-        expr: max by (namespace, owner, reason) (poll_pipeline_recovery_needs_person)
+        expr: max without (instance, job, pod, container) (poll_pipeline_recovery_needs_person)
         for: 2m
         labels:
           severity: warning

@@ -3,14 +3,16 @@
 import json
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from functools import partial
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from poll_pipeline.daemon.metrics import gauge
 from poll_pipeline.kube.client import Kube
+from poll_pipeline.model.labels import metric_labels
 from poll_pipeline.model.pod import Json
 from poll_pipeline.publishing.events import Event, post_event
 from poll_pipeline.publishing.outbox import Outbox
@@ -26,6 +28,7 @@ _SETBACKS = frozenset(
 class Reports(Collector):
     def __init__(self, kube: Kube) -> None:
         self.leading: Callable[[], bool] = lambda: False
+        self._labels: Mapping[str | None, Mapping[str, str]] = {}
         self._kube = kube
         self.outbox = Outbox("recovery-event")
         # Each starts at 0, or Prometheus would see no increase in the first.
@@ -56,6 +59,11 @@ class Reports(Collector):
         }
         print(json.dumps(line, separators=(",", ":")), flush=True)
 
+    def note_labels(self, by_job: Mapping[str, Mapping[str, str]]) -> None:
+        """A job that needs a person keeps its labels while it has no pods, or its alert would start again."""
+        kept = {key: labels for key, labels in self._labels.items() if key in self._for_a_person}
+        self._labels = kept | dict(by_job.items())
+
     def is_standing(self, reason: DecisionReason) -> bool:
         return reason in self._for_a_person.values()
 
@@ -71,14 +79,17 @@ class Reports(Collector):
         counts = CounterMetricFamily("poll_pipeline_recovery_decisions", "Decisions made.", labels=["reason"])
         for reason in DecisionReason:
             counts.add_metric([reason.value], self._counts[reason])
-        calls = GaugeMetricFamily(
-            "poll_pipeline_recovery_needs_person",
-            "1 for each thing that recovery has left to a person.",
-            labels=["namespace", "owner", "reason"],
+        yield counts
+        calls = (
+            (
+                {"namespace": namespace, "owner": owner, "reason": reason}
+                | metric_labels(self._labels.get(key, {})),
+                1,
+            )
+            for key, reason in (self._for_a_person.items() if self.leading() else ())
+            for namespace, owner in [_split(key)]
         )
-        for key, reason in self._for_a_person.items() if self.leading() else ():
-            calls.add_metric([*_split(key), reason.value], 1)
-        yield from (counts, calls)
+        yield gauge("recovery_needs_person", "1 for each thing that recovery has left to a person.", calls)
 
 
 def _split(key: str | None) -> tuple[str, str]:

@@ -15,6 +15,7 @@ from poll_pipeline.controller.recovery.reports import Reports
 from poll_pipeline.controller.recovery.store import Store
 from poll_pipeline.controller.view import DecisionReport, FleetView, LeaderTaskFactory, TaskContext
 from poll_pipeline.kube.client import ApiError
+from poll_pipeline.model.labels import gang_labels
 from poll_pipeline.model.pod import Json
 from poll_pipeline.model.ranking import worst_first
 from poll_pipeline.recovery import planner
@@ -73,6 +74,8 @@ class Recovery:
     def _round(self, view: FleetView, state: State) -> None:
         groups = group_pods(view.members, state)
         jobs = self._observer.observe(view, groups, state, time.time())
+        pods = ((key, member.pod) for key, group in groups.items() for member in group.members)
+        self._reports.note_labels(gang_labels(pods, self._context.settings.pod_labels))
         runner = ActionRunner(self._context, self._evidence_name, view, groups)
         outcomes: list[Outcome] = []
         while view.leading():
