@@ -9,6 +9,7 @@ from poll_pipeline.bill.statement import statement_of
 from poll_pipeline.kube.client import ApiError
 from poll_pipeline.kube.incidents import IncidentsUnavailableError, list_incidents
 from poll_pipeline.terminal.incidents import print_incident, print_incidents
+from poll_pipeline.verdict import Remedy
 from tests.controller.incident_rig import START, Api
 from tests.local.commands import run
 from tests.support.formats import FORMATS, leaves
@@ -52,6 +53,13 @@ def test_one_is_shown_with_all_that_it_holds(incident, capsys):
     shown = capsys.readouterr().out
     parts = ("rank 1, in ring-1 on node-1", "after 30 min: evicted", "> save_checkpoint", "10.0.0.7:29500")
     assert [part for part in (*parts, "#" * 15 + "." * 45, "Evicted 2 pods.") if part not in shown] == []
+
+
+def test_a_lost_culprits_own_finding_and_advice_are_shown(incident, capsys):
+    lost = {"culprit_summary": "Its node is silent.", "culprit_remedy": Remedy(None, None, "Check the node.")}
+    gang = replace(incident.verdict.gang, **lost)
+    print_incident(replace(incident, verdict=replace(incident.verdict, gang=gang)))
+    assert "ring-1: Its node is silent.\nCheck the node.\n" in capsys.readouterr().out
 
 
 def test_a_tenants_text_stays_text(incident, capsys):

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import AwareDatetime, TypeAdapter
 
 from poll_pipeline.model.series import Series
-from poll_pipeline.verdict import Stack, Verdict
+from poll_pipeline.verdict import Remedy, Stack, Verdict
 
 
 class Ending(StrEnum):
@@ -98,6 +98,11 @@ class Incident:
     def summary(self) -> str:
         gang = self.verdict.gang
         return gang.summary if gang and gang.summary else self.verdict.summary
+
+    @property
+    def remedy(self) -> Remedy | None:
+        gang = self.verdict.gang
+        return (gang and gang.culprit_remedy) or self.verdict.remedy
 
     @property
     def stacks(self) -> tuple[Stack, ...]:

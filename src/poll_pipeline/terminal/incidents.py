@@ -50,9 +50,10 @@ def print_incident(incident: Incident) -> None:
 
 
 def _sections(incident: Incident) -> Iterator[RenderableType]:
-    verdict = incident.verdict
+    verdict, gang, remedy = incident.verdict, incident.verdict.gang, incident.remedy
     yield _table(_facts(incident))
-    sentences = [verdict.summary, incident.summary, verdict.remedy.text if verdict.remedy else ""]
+    finding = f"{gang.culprit}: {gang.culprit_summary}" if gang and gang.culprit_summary else ""
+    sentences = [verdict.summary, incident.summary, finding, remedy.text if remedy else ""]
     yield Text("\n".join(printable(sentence) for sentence in dict.fromkeys(sentences) if sentence))
     if incident.error_text:
         yield Text("\n".join(map(printable, incident.error_text.split("\n"))))

@@ -43,8 +43,7 @@ def end_of_silence(job: JobView) -> Command:
 
 def advice_on_incident(incident: Incident) -> Advice:
     """Its pods may be long gone, but their node is not."""
-    verdict, gang = incident.verdict, incident.verdict.gang
-    remedy = (gang and gang.culprit_remedy) or verdict.remedy
+    verdict, gang, remedy = incident.verdict, incident.verdict.gang, incident.remedy
     out_of_sight = gang is not None and gang.culprit not in (None, verdict.workload.pod)
     at_fault = out_of_sight or _points_at_node(verdict)
     return Advice(
