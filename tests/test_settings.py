@@ -1,9 +1,12 @@
 import os
+import re
+from pathlib import Path
 
 import pytest
 
+import poll_pipeline
 from poll_pipeline.settings import Settings, load_settings, surprises, with_annotations
-from poll_pipeline.settings.unused import unused_settings
+from poll_pipeline.settings.unused import ONLY_FOR_DAEMONS, unused_settings
 from poll_pipeline.util.durations import parse_duration
 from poll_pipeline.util.errors import UsageError
 from poll_pipeline.util.formatting import describe_duration
@@ -184,3 +187,14 @@ def test_a_forgiving_load_keeps_the_good_settings_and_leaves_the_environment_alo
 )
 def test_a_setting_that_a_command_has_no_use_for_is_named(command, given, unused):
     assert unused_settings(Settings(**given), command) == unused
+
+
+def test_no_code_but_the_daemons_reads_a_setting_that_is_said_to_be_only_for_them():
+    package, read = Path(poll_pipeline.__file__).parent, re.compile(rf"\.({'|'.join(ONLY_FOR_DAEMONS)})\b")
+    readers = {
+        str(p.relative_to(package)) for p in package.rglob("*.py") if read.search(p.read_text("utf-8"))
+    }
+    daemons = ("agent/", "controller/", "sources/targets/node", "sources/targets/sidecar")
+    assert "agent/loop.py" in readers
+    assert [name for name in readers if not name.startswith(daemons)] == []
+    assert Settings.model_fields.keys() >= ONLY_FOR_DAEMONS

@@ -1,22 +1,23 @@
-"""Which of the settings that were given a command has no use for."""
+"""Which of the settings that were given a command has no use for. One that is not listed here counts as used."""
 
-from poll_pipeline.settings.annotations import TENANT_SETTINGS
 from poll_pipeline.settings.model import Settings
 
-_JUDGING = TENANT_SETTINGS | {"interval", "probe_timeout", "dcgm_url", "keep_error_text", "pod_labels"}
-_ADDRESSES = {"webhook_url", "webhook_routes"}
-_MESSAGE_FORM = {"webhook_secret", "webhook_format"}
-_USED = {
-    "run": _JUDGING - {"container"} | _ADDRESSES,
-    "watch": _JUDGING | _ADDRESSES | {"ephemeral_image"},
-    "check": _JUDGING | {"ephemeral_image", "state_dir"},
+ONLY_FOR_DAEMONS = frozenset(
+    {
+        "retain", "print_verdicts", "lease_interval", "takeover_after", "stacks_in_metrics", "close_verdicts",
+        "dcgm_namespaces", "proc_root", "pod_logs",
+    }
+)  # fmt: skip
+_MESSAGE_FORM = {"webhook_secret", "webhook_format", "webhook_gangs"}
+_UNUSED = {
+    "run": ONLY_FOR_DAEMONS | {"state_dir", "container", "ephemeral_image", "webhook_gangs"},
+    "watch": ONLY_FOR_DAEMONS | {"state_dir"},
+    "check": ONLY_FOR_DAEMONS | _MESSAGE_FORM | {"webhook_url", "webhook_routes"},
 }
 
 
 def unused_settings(settings: Settings, command: str) -> list[str]:
     """Those that differ from their defaults."""
-    used = _USED[command]
-    if any(getattr(settings, name) for name in used & _ADDRESSES):
-        used |= _MESSAGE_FORM
+    unused = _UNUSED[command] | (set() if settings.webhook_url or settings.webhook_routes else _MESSAGE_FORM)
     fields = Settings.model_fields.items()
-    return [name for name, field in fields if name not in used and getattr(settings, name) != field.default]
+    return [name for name, field in fields if name in unused and getattr(settings, name) != field.default]
