@@ -23,7 +23,7 @@ _REMEDIES = {
     FailureKind.DISK_FULL: "Free some space or enlarge the volume. A retry will not help until then.",
     FailureKind.HARDWARE: "Have the node checked. A retry on another node can help.",
     FailureKind.NETWORK: "A retry can help. If it fails again, check the network and the server that it calls.",
-    FailureKind.HANG: "Find the rank that the others waited for. A retry can help, unless it hangs at the same step.",
+    FailureKind.HANG: "Find the rank or thread that held it up. A retry can help, unless it hangs at the same step.",
     FailureKind.PEER: "Look at the rank or pod that failed first. Whether a retry can help depends on that one.",
     FailureKind.UNKNOWN: "Read the end of its log, fix the fault and restart the job. A retry alone may not help.",
 }
