@@ -262,3 +262,12 @@ def test_the_gpus_held_are_those_requested_or_else_those_seen(watch, requested, 
     story.gpus = seen
     story.run(15)
     assert values(watch(story.samples, pod=trainer(gpus=requested)), "workload_gpus") == series
+
+
+def test_a_gangs_member_speaks_for_itself_through_a_sidecar_that_no_controller_sees(watch, receiver):
+    story = wedged_story(log_age=1)
+    story.run(WINDOW + 30)
+    pod = trainer(labels={"poll-pipeline/gang": "g"})
+    agent = watch(story.samples, pod=pod, api=None, webhook_url=receiver.url)
+    close_all(agent.outboxes.values(), 60)
+    assert [json.loads(post.body)["status"] for post in receiver.posts] == ["transfer-wedged"]

@@ -12,7 +12,7 @@ from poll_pipeline.publishing.events import post_status_event
 from poll_pipeline.settings import Settings, load_settings, with_annotations
 from poll_pipeline.util.errors import UsageError
 from poll_pipeline.verdict import Confidence, Evidence, Failure, FailureKind, Gang, GangRole, Remedy, Status
-from tests.agent.made_up import stack, verdict
+from tests.agent.made_up import stack, stepping, verdict
 from tests.controller.rig import on_container
 from tests.support.receiver import Receiver, dripping
 from tests.support.waiting import wait_for
@@ -53,6 +53,9 @@ COURSES = {
     "a dead pod is deleted": ([at(10, "dead", "exit-code"), DELETED], [DIED]),
     "a stalled pod is deleted": ([STALL, DELETED, DELETED], [STALLED, "was deleted."]),
     "a healthy pod is evicted": ([at(0), at(10, "unknown", "evicted")], ["was evicted."]),
+    "a pod finishes": ([at(0), at(10, "done", "exit-zero")], ["has finished (exit-zero)."]),
+    "a pod had finished before the watch": ([at(10, "done", "exit-zero")] * 2, []),
+    "a pod had died long before the watch": ([at(5000, "dead", "exit-code", failed=15)] * 2, []),
     "restarts in place": (
         [at(0), at(20, failed=15), at(30, failed=15), at(50, failed=45), at(60)],
         [RESTARTED, RESTARTED],
@@ -110,6 +113,31 @@ def test_a_watched_gang_gets_one_message_and_none_while_it_is_healthy():
     hung = [sure, replace(sure, confidence=Confidence.LOW)] * 2
     headlines = [lines[0] for lines in in_slack(*healthy, *hung, *dead)]
     assert headlines == [f"The gang ml/ring {STALLED}", f"The gang ml/ring {DIED}"]
+
+
+def ranks(minute, *advisories, printing=("a",)):
+    """Of a running gang's two pods, those that log steps have the advisories."""
+    place, time = Gang("ring", GangRole.MEMBER, None, status=Status.RUNNING), 1798200000 + 60 * minute
+    for pod in "ab":
+        own = stepping(1200 + ord(pod), *advisories, at=time) if pod in printing else at(60 * minute)
+        yield replace(own, gang=place, workload=replace(own.workload, pod=pod, uid=pod))
+
+
+@pytest.mark.parametrize("advisory", ["slowdown", "step-overdue"])
+@pytest.mark.parametrize("printing", ["a", "b", "ab"])
+def test_a_watched_gangs_advisory_is_sent_once_whichever_pods_log_its_steps(advisory, printing):
+    course = [one for minute in range(40) for one in ranks(minute, advisory, printing=printing)]
+    [lines] = in_slack(*course)
+    assert lines[0].startswith("The gang ml/ring ")
+    assert lines[0].endswith(f"({advisory}).")
+
+
+def test_the_members_of_a_watched_gang_can_be_made_to_speak():
+    place = Gang("ring", GangRole.MEMBER, None, status=Status.DEAD)
+    dead = [at(10, "dead", "exit-code", pod=pod, gang=place) for pod in "ab"]
+    with Receiver() as receiver:
+        announce(dead, webhook_url=receiver.url, webhook_gangs=False)
+    assert sorted(pods(receiver)) == ["a", "b"]
 
 
 def test_a_gangs_death_gives_its_cause_once():
@@ -183,6 +211,7 @@ ROUTE = {"name": "ml", "namespaces": ["ml"], "url": "http://127.0.0.1/hunter2"}
         ([ROUTE, ROUTE], "same name"),
         ([ROUTE | {"labels": {"team": "a"}}], "add it to pod_labels"),
         ([ROUTE | {"namespaces": []}], "give namespaces or labels"),
+        *(([ROUTE | {"namespaces": [never]}], "namespaces.0") for never in ("lab-.*", "ML", "ml lab")),
         ([ROUTE | {"url": "hunter2"}], "url: write it as http"),
         ([ROUTE | {"name": ROUTE["url"]}], "name"),
         ([ROUTE | {"namespace": "ml"}], "unknown setting"),

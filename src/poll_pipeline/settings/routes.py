@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
 from poll_pipeline.settings.fields import Items, LabelValues, Url
 
 ROUTE_NAME = r"^[A-Za-z0-9][-A-Za-z0-9_.]{0,62}$"
+# A regular expression or a capital letter would match nothing, and its messages would go elsewhere in silence.
+_NamespaceGlob = Annotated[str, Field(pattern=r"^[-a-z0-9*?!\[\]]+$")]
 WebhookFormat = Literal["json", "slack"]
 
 
@@ -20,7 +22,7 @@ class Route(BaseModel):
     # Stands for the address in logs and metrics.
     name: Annotated[str, Field(pattern=ROUTE_NAME)]
     url: Url = Field(repr=False)
-    namespaces: Items[str] = ()
+    namespaces: Items[_NamespaceGlob] = ()
     labels: LabelValues = {}
     # Left unset, these are `webhook_format` and `webhook_secret`.
     format: WebhookFormat | None = None
