@@ -43,6 +43,8 @@ def scene(cluster, namespace, image, tmp_path_factory):
     with cluster.network():
         receiver = Receiver(cluster.node_ip)
     settings = {"stall_after": WINDOW, "interval": 2, "webhook_url": receiver.url}
+    # The pods' GPUs are made up, for the bill. One that can't be read would hold back the deadlock's page.
+    settings["signals_off"] = ["gpu"]
     with (
         receiver,
         node_mode(cluster, namespace, image, settings=settings, incidents={"enabled": True}) as chart,
@@ -73,7 +75,7 @@ class Training:
         env = {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": 1, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
         pod = torch_pod(self.namespace, name, script, {"poll-pipeline/gang": name if pods > 1 else ""}, **env)
         pod["metadata"]["annotations"] = TWO_GPUS
-        pod["spec"]["containers"][0]["resources"] = {"requests": {"cpu": "80m"}}
+        pod["spec"]["containers"][0]["resources"] = {"requests": {"cpu": "40m"}}
         (pod,) = scene.chart.release.watched(pod)
         self.namespace.apply(job(pod, completionMode="Indexed", completions=pods, parallelism=pods))
 
@@ -224,7 +226,8 @@ def test_an_incident_of_the_first_release_still_opens(namespace):
     stored = json.loads((FORMATS / "incident-1.json").read_text())
     stored["metadata"] = {"name": stored["metadata"]["name"]}
     stored["spec"]["namespace"] = namespace.name
-    namespace.apply(stored)
+    # kubectl apply would drop the fields that are null.
+    namespace.kubectl("create", "--filename=-", input=json.dumps(stored))
     shown = namespace.run("poll-pipeline", "incidents", stored["metadata"]["name"])
     assert (shown.returncode, "ring-1" in shown.stdout, "deadlock" in shown.stdout) == (0, True, True)
 
