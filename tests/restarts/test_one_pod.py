@@ -287,6 +287,16 @@ def test_a_crash_loop_is_one_incident_and_failures_further_on_are_not():
     ]
 
 
+def test_a_crash_loop_is_said_though_only_its_first_failure_had_stacks():
+    fleet, job, _ = hung_until_the_timeout(sleeps)
+    for _ in range(2):
+        job.kill().launch()
+        fleet.wait(30).steps(21, 40)
+        job.write(traceback(BAD_SAMPLE, 1))
+    job.kill().launch()
+    assert [one.cause for one in fleet.wait(30).incidents] == ["crash-loop"]
+
+
 def test_runs_that_fail_between_two_ticks_are_a_crash_loop_too():
     job = Job(shell=True).kill()
     for _ in range(5):

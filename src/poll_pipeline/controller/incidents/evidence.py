@@ -88,7 +88,8 @@ def _says_more(new: Verdict, old: Verdict) -> bool:
             _pods(stacks),
         )
 
+    if {old.reason, new.reason} == {Reason.RESTARTED, Reason.CRASH_LOOP}:
+        return new.reason == Reason.CRASH_LOOP
     # How it crashed says more than that it keeps crashing.
-    loops = new.reason == Reason.CRASH_LOOP and old.reason != Reason.RESTARTED
-    differs = new.reason != old.reason and not loops and old.reason != Reason.CRASH_LOOP
+    differs = new.reason != old.reason and Reason.CRASH_LOOP not in (new.reason, old.reason)
     return worth(new) > worth(old) or (worth(new) == worth(old) and differs)
