@@ -9,7 +9,18 @@ from poll_pipeline.model.look import Library
 from poll_pipeline.model.sample import Socket
 from tests.engine.inside import parked
 from tests.engine.story import UNREADABLE, WINDOW, said
-from tests.gpu.rank_story import DEADLOCKED, IDLE, GpuJob, Rank, as_gang, pages, sleeper, spinner, spins
+from tests.gpu.rank_story import (
+    DEADLOCKED,
+    IDLE,
+    GpuJob,
+    Rank,
+    as_gang,
+    moves,
+    pages,
+    sleeper,
+    spinner,
+    spins,
+)
 from tests.gpu.test_rank_stories import IN_ONE_CALL, NAPS, SET_UPS, SLEEPS
 
 BARRIER = "torch/distributed/distributed_c10d.py:barrier"
@@ -106,3 +117,21 @@ def test_a_probe_that_fails_now_and_then_neither_delays_a_page_nor_ends_it(probe
 def test_of_two_pods_in_different_collectives_the_one_with_an_idle_gpu_is_the_culprit():
     *_, (_, gang, (verdict, _)) = as_gang(*two_pods(spins(), IN_GLOO))
     assert (gang.culprit, verdict.gang.culprit_rank) == ("pod-1", 1)
+
+
+def test_an_idle_gpu_outweighs_a_line_that_only_the_logging_rank_has():
+    ranks = (spins("train.py:log"), Rank(SETS_UP_NCCL.threads), Rank(SETS_UP_NCCL.threads), SETS_UP_NCCL)
+    assert GpuJob(size=4).trained(15).become(*ranks).wait(180).verdict.evidence.ranks.culprit == 3
+    first, second = (GpuJob(first=2 * n, world_size=4, pod=f"pod-{n}") for n in (0, 1))
+    first.trained(15).become(*ranks[:2]).wait(200)
+    second.wait(30).become(*ranks[2:]).wait(200)
+    *_, (_, gang, (verdict, _)) = as_gang(first, second)
+    assert (gang.culprit, verdict.gang.culprit_rank) == ("pod-1", 3)
+
+
+def test_a_hang_that_follows_a_checkpoint_in_a_pod_which_logs_no_steps_pages_in_3_minutes():
+    first, second = two_pods(spins(), moves(), seconds=240)
+    first.wait(200)
+    second.become(spins()).wait(200)
+    paged = [seconds - 240 for seconds, gang, _ in as_gang(first, second) if pages(gang.lead)]
+    assert 0 < paged[0] <= 180

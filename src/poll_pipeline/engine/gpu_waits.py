@@ -132,7 +132,7 @@ class GpuWaits:
         silent = clock - (steps.rhythm.active_at if counted else self.told_at - lag)
         usual = 0.0 if self._gpus_took_steps(steps, window) else _USUAL_PAUSE * steps.rhythm.longest_pause
         # A rank that saves or evaluates while the others wait may hang at any moment.
-        risky = counted and self.use.resident and silent < window
+        risky = (counted or self.use.in_gang) and self.use.resident and silent < window
         rested = waited >= (spans.still if risky else spans.settle)(window) or (counted and waited > silent)
         return rested and silent >= max(spans.glance(window), min(usual, spans.settle(window)))
 

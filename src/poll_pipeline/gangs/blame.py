@@ -104,7 +104,7 @@ def find_culprit(context: BlameContext) -> Blame | None:
 
 
 def blame_for_hang(tracks: Mapping[str, MemberHistory], stacks: tuple[Stack, ...]) -> Blame | None:
-    """The member that is stuck; or else the one whose rank has ended, or is alone in its collective."""
+    """The member that is stuck; or else the one whose rank has an idle GPU, has ended or stands alone."""
     ranks = {
         key: track.verdict.evidence.ranks for key, track in tracks.items() if track.verdict.evidence.ranks
     }
@@ -119,7 +119,7 @@ def blame_for_hang(tracks: Mapping[str, MemberHistory], stacks: tuple[Stack, ...
     odd = odd_stack([stack for stack in stacks if not pods.isdisjoint(stack.pods)])
     keys = (key for key in ranks if odd and tracks[key].pod in odd.pods)
     elsewhere = (Blame(key, tracks[key].pod, "waits in another call than the other ranks") for key in keys)
-    return _only(elsewhere) or _the_idle_one({key: tracks[key] for key in ranks})
+    return _the_idle_one({key: tracks[key] for key in ranks}) or _only(elsewhere)
 
 
 def _the_idle_one(tracks: Mapping[str, MemberHistory]) -> Blame | None:

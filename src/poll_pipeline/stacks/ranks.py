@@ -20,7 +20,7 @@ def rank_numbers(job: JobThreads) -> tuple[dict[int, int | None], int | None]:
 
 
 def odd_rank(job: JobThreads) -> int | None:
-    """The PID of the one rank that is outside the collective, has ended, or stands where no other does."""
+    """The PID of the one rank that is outside the collective, has ended, has an idle GPU or stands alone."""
     outside = [
         pid
         for pid in job.ranks
@@ -38,7 +38,7 @@ def odd_rank(job: JobThreads) -> int | None:
         # Those whose own kernel is pending wait for somebody, whatever their hosts do meanwhile.
         outside = [pid for pid in outside if pid in idle]
         return outside[0] if len(outside) == 1 else None
-    return next((pids[0] for pids in (outside, ended, alone, idle) if len(pids) == 1), None)
+    return next((pids[0] for pids in (outside, ended, idle, alone) if len(pids) == 1), None)
 
 
 def gpu_of_odd_rank(job: JobThreads, pid: int) -> int | None:
