@@ -135,3 +135,13 @@ def test_a_hang_that_follows_a_checkpoint_in_a_pod_which_logs_no_steps_pages_in_
     second.become(spins()).wait(200)
     paged = [seconds - 240 for seconds, gang, _ in as_gang(first, second) if pages(gang.lead)]
     assert 0 < paged[0] <= 180
+
+
+@pytest.mark.parametrize("has_peer_elsewhere", [False, True])
+def test_a_peer_that_is_not_watched_is_noticed_among_many_sockets(has_peer_elsewhere):
+    first, second = (GpuJob(size=1, first=None, pod=f"pod-{n}") for n in (0, 1))
+    first.sockets = tuple(Socket(n, 100, "203.0.113.7", 443, "ESTABLISHED") for n in range(10, 30))
+    first.sockets += (Socket(5, 100, "10.0.0.9", 41234, "ESTABLISHED"),) * has_peer_elsewhere
+    first.trained(15).become(spins()).wait(200)
+    second.wait(30).become(spins()).wait(200)
+    assert any(pages(gang.lead) for _, gang, _ in as_gang(first, second)) != has_peer_elsewhere

@@ -7,6 +7,7 @@ from dataclasses import replace
 from poll_pipeline.engine.finding import Finding
 from poll_pipeline.engine.history import History
 from poll_pipeline.engine.signals.track import rounded
+from poll_pipeline.model.gpu_use import LOWEST_PEER_PORT
 from poll_pipeline.model.sample import Detail, Readings, Socket, Unreadable
 from poll_pipeline.verdict import Blindness, Evidence, Signal, SocketEvidence
 
@@ -51,4 +52,8 @@ def _telling_sockets(detail: Detail, blamed: Socket | None) -> tuple[SocketEvide
     ranked = heapq.nsmallest(
         _MOST_SOCKETS, detail.sockets, key=lambda s: (s != blamed, s.inside, not (s.rx_queue or s.tx_queue))
     )
+    # One that may lead to a rank elsewhere keeps a gang from being called hung, so it is never left out.
+    to_peers = (s for s in detail.sockets if not s.own and s.peer_port >= LOWEST_PEER_PORT)
+    if (to_peer := next(to_peers, None)) and to_peer not in ranked:
+        ranked[-1] = to_peer
     return tuple(SocketEvidence(s.peer, s.state, s.rx_queue, s.tx_queue, s.pid) for s in ranked)
