@@ -1,4 +1,4 @@
-"""The patterns in docs/rules.md, against what the real libraries print."""
+"""Patterns that users have in their settings, against what the real libraries print."""
 
 import os
 import re
@@ -7,17 +7,29 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
 from poll_pipeline.parsers.log_rules import search_rules
 from poll_pipeline.settings import Settings
 
 ROOT = Path(__file__).parents[2]
 RECIPES = {
-    title: Settings(**yaml.safe_load(text))
-    for title, text in re.findall(
-        r"^### (.*)\n\n```yaml\n([^\0]*?)^```", (ROOT / "docs/rules.md").read_text(), re.M
-    )
+    "The transformers Trainer": Settings(
+        progress_pattern=r"^ *\d+%\|.*\| (\d+)/\d+ \[|\{'(?:eval_)?loss': ",
+        progress_end_pattern=r"\{'train_runtime': ",
+    ),
+    "Lightning": Settings(
+        progress_pattern=r"^(Epoch \d+|Validation DataLoader \d+): .*\| (\d+)/",
+        progress_end_pattern=r"`Trainer\.fit` stopped",
+    ),
+    "A NaN loss": Settings(
+        failure_patterns=[r"""(?i)(?P<nan_loss>loss['"]?\s*[=:]\s*['"]?-?(?:nan|inf)\b)"""]
+    ),
+    "NCCL errors": Settings(
+        failure_patterns=[
+            "(?P<nccl_timeout>Watchdog caught collective operation timeout)",
+            "(?P<nccl_error>NCCL error|nccl(?:UnhandledCuda|System|Internal|Remote)Error)",
+        ]
+    ),
 }
 
 

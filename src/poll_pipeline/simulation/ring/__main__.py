@@ -1,4 +1,4 @@
-"""Prints the figures in docs/gangs.md."""
+"""Prints the figures in docs/benchmarks.md."""
 
 from poll_pipeline.settings import Settings
 from poll_pipeline.simulation.ring.faults import FAULTS
