@@ -14,15 +14,22 @@ from tests.pods.made_up import pod
 DAY = 86400
 
 
-def failure(kind, rank=1):
-    return Failure(kind=FailureKind(kind), summary="It failed.", time=at(90), rank=rank)
+def failure(kind, rank=1, error=None):
+    return Failure(kind=FailureKind(kind), summary="It failed.", time=at(90), rank=rank, error=error)
 
 
-def died(kind, name="trainer", seconds=100, **more):
+def died(kind, name="trainer", seconds=100, error=None, **more):
     alone = {"ownerReferences": []}
     state = exited(1, seconds)
     return member(
-        name, "dead", "exit-code", seconds, state=state, failure=failure(kind), metadata=alone, **more
+        name,
+        "dead",
+        "exit-code",
+        seconds,
+        state=state,
+        failure=failure(kind, error=error),
+        metadata=alone,
+        **more,
     )
 
 
@@ -41,7 +48,10 @@ def hung(reason, wait=None, **more):
         ([hung("gpu-fault")], "hardware"),
         ([hung("rdma-down")], "hardware"),
         ([hung("collective-hang", "gpu")], "collective"),
-        (gang("stalled", "trainer", hung("collective-hang")), "collective"),
+        (gang("stalled", "trainer", hung("collective-hang", "gpu")), "collective"),
+        (gang("stalled", "trainer", hung("collective-hang")), None),
+        ([died("network", error="gaierror")], "network"),
+        *(([died("network", error=name)], None) for name in ("HfHubHTTPError", "ConnectionRefusedError")),
         ([died("hang", evidence=hung("deadlock", "gpu").verdict.evidence)], "collective"),
         *(([died(kind)], None) for kind in FailureKind if kind not in ("hardware", "network")),
         ([died("hang", evidence=hung("deadlock", "lock").verdict.evidence)], None),

@@ -19,6 +19,8 @@ _SYMPTOMS = (Reason.COLLECTIVE_HANG, Reason.NO_PROGRESS)
 _NOT_THE_JOBS = (None, FailureKind.HANG, FailureKind.PEER, FailureKind.UNKNOWN)
 # Jobs that fail on this many nodes within this time of each other have met an outage of something shared.
 _OUTAGE_NODES, _OUTAGE_SECONDS = 3, 300.0
+# The other end answered, so the node's network works.
+_ANSWERED = re.compile("Refused|Reset|Aborted|Closed|Disconnected|HTTP|SSL|Proxy|Protocol|Incomplete|Chunked")
 # A number, a version, a hash, or the suffix that Kubernetes generates, which has no vowels.
 _SERIAL = re.compile(r"[a-z]?\d+|.*\d[a-z].*|[a-f\d]{6,}|[bcdfghj-np-tv-xz\d]{5}")
 
@@ -82,15 +84,16 @@ def _kind(incident: Incident) -> str | None:
     if stalled and (incident.cause not in _SYMPTOMS or incident.ending == Ending.RESUMED):
         return None
     kind = failure.kind if failure else None
+    if failure and kind is FailureKind.NETWORK and _ANSWERED.search(failure.error or ""):
+        return None
     if kind in (FailureKind.HARDWARE, FailureKind.NETWORK):
         return str(kind)
-    if incident.cause == Reason.COLLECTIVE_HANG and kind in _NOT_THE_JOBS:
-        return None if _culprit_waits(incident) is False else _COLLECTIVE
-    return _COLLECTIVE if kind is FailureKind.HANG and _culprit_waits(incident) else None
+    hung = kind is FailureKind.HANG or (incident.cause == Reason.COLLECTIVE_HANG and kind in _NOT_THE_JOBS)
+    return _COLLECTIVE if hung and _culprit_waits(incident) else None
 
 
-def _culprit_waits(incident: Incident) -> bool | None:
-    """Whether the culprit waits in a collective or for its GPU, and not in the job's code. None if unseen."""
+def _culprit_waits(incident: Incident) -> bool:
+    """Whether the culprit was seen to wait in a collective or for its GPU, and not in the job's code."""
     verdict = incident.verdict
     ranks = (
         verdict.gang and verdict.gang.culprit_rank,
@@ -99,7 +102,7 @@ def _culprit_waits(incident: Incident) -> bool | None:
     )
     rank = next((rank for rank in ranks if rank is not None), None)
     waits = [stack.wait for stack in incident.stacks if rank is None or rank in stack.ranks]
-    return all(wait in RANK_WAITS for wait in waits) if waits else None
+    return bool(waits) and all(wait in RANK_WAITS for wait in waits)
 
 
 def _without_outages(by_time: Sequence[NodeFailure]) -> Iterator[NodeFailure]:
