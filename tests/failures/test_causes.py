@@ -1,8 +1,10 @@
 """The first cause of a death. The files in logs/ are from real runs. The logs written here are made up."""
 
 import gzip
+import json
 import random
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -257,6 +259,89 @@ def test_a_handler_that_waits_before_it_exits_keeps_its_error(job):
     for _ in range(20):
         job.tick(15)
     assert outline(job.dies()) == "code KeyError decode None"
+
+
+@pytest.mark.parametrize("earlier_lump", [True, False])
+@pytest.mark.parametrize("ticks", [True, False])
+def test_steps_that_are_flushed_as_a_handler_exits_were_taken_before_its_error(job, earlier_lump, ticks):
+    job.prints(steps(1, 100) if earlier_lump else "starting").tick(40)
+    job.prints("ERROR:root:training failed in this epoch\n" + traceback("KeyError: 3"))
+    if ticks:
+        job.tick(0.5)
+    verdict = job.prints(steps(101, 140)).dies()
+    assert (outline(verdict), verdict.failure.step) == ("code KeyError decode None", 140)
+
+
+def test_steps_that_keep_their_pace_after_a_caught_error_were_taken_after_it(job):
+    job.prints(steps(1, 9), 2.7).prints("ERROR could not save\n" + traceback("KeyError: 3"))
+    assert outline(job.prints(steps(10, 14), 1.5).dies()) == "unknown None None None"
+
+
+def test_a_handler_may_tidy_up_and_pick_its_exit_code(job):
+    job.prints(steps(1, 12) + "ERROR training failed\n" + traceback("KeyError: 3")).tick(20)
+    assert outline(job.dies(2)) == "code KeyError decode None"
+
+
+def test_a_json_logger_folds_the_traceback_into_one_line(job):
+    record = {"msg": 'a "quote"', "error": {"stack": traceback("KeyError: 'sk-live'")}, "user": "sk-live"}
+    verdict = job.prints(steps(1, 12) + json.dumps(record)).dies()
+    assert (outline(verdict), verdict.failure.step) == ("code KeyError decode None", 12)
+    assert "sk-live" not in verdict.to_json()
+
+
+@pytest.mark.parametrize(("line", "error"), [("raise oops", "oops"), ("raise error", "HTTP404NotFound: x")])
+def test_an_exception_need_not_be_named_like_one(job, line, error):
+    log = traceback(error).replace("work()", line)
+    assert job.prints(log).dies().failure.error == error.partition(":")[0]
+
+
+def installed(*places, error="KeyError: 3"):
+    """A place is a path and a function. A relative path is in site-packages."""
+    frames = (place.split() for place in places)
+    root = Path("/usr/lib/python3.11/site-packages")
+    lines = "".join(f'  File "{root / path}", line 7, in {function}\n    go()\n' for path, function in frames)
+    return f"Traceback (most recent call last):\n{lines}{error}\n"
+
+
+COMMAND = ("/usr/bin/mine <module>", "click/core.py invoke", "mine/cli.py main")
+
+
+@pytest.mark.parametrize(
+    ("log", "function"),
+    [
+        (installed(*COMMAND, "torch/nn.py call", "mine/data.py decode", "PIL/Image.py open"), "decode"),
+        (installed("mine/cli.py main", "mine/data.py decode", "PIL/Image.py open"), "decode"),
+        (
+            installed("PIL/Image.py open", "mine/data.py decode")
+            + "The above exception was the direct cause of the following exception:\n"
+            + installed(*COMMAND),
+            "decode",
+        ),
+        (installed("/app/train.py <module>", "pandas/io.py read"), "<module>"),
+        (installed("wandb/sender.py send", "urllib3/pool.py open"), None),
+        (installed("/usr/bin/torchrun <module>", "torch/run.py main"), None),
+    ],
+)
+def test_an_installed_package_that_is_run_is_the_jobs_own_code(job, log, function):
+    assert outline(job.prints(log).dies()) == f"code KeyError {function} None"
+
+
+@pytest.mark.parametrize(
+    ("log", "expected"),
+    [
+        (steps(1, 1) + traceback("ValueError") + "\n", True),
+        (traceback("ValueError", prefix="[rank0]: "), True),
+        (traceback("ValueError").replace("<module>", "run"), False),
+        (traceback("ValueError").replace("<module>", "_bootstrap"), False),
+        (traceback("ValueError") + steps(1, 6), False),
+        ("ERROR:root:no checkpoint yet\n" + traceback("ValueError"), False),
+        (steps(1, 1), False),
+    ],
+)
+def test_only_an_uncaught_exception_at_the_end_of_a_log_is_a_crash(job, log, expected):
+    job.prints(log).tick()
+    job.tick()
+    assert job.history.logs.traceback is expected
 
 
 def test_an_oom_kill_of_one_rank_gives_the_process_the_limit_and_the_peak(job):

@@ -1,6 +1,6 @@
 import pytest
 
-from poll_pipeline.parsers.log_text import digest_lines, ends_in_traceback, split_lines, without_noise
+from poll_pipeline.parsers.log_text import digest_lines, split_lines, without_noise
 from poll_pipeline.settings import Settings
 
 BAR = "model.safetensors:  45%|████▌     | {}/1.00G [{}]"
@@ -59,28 +59,3 @@ def test_the_last_declared_phase_wins():
 
 def test_a_phase_is_a_safe_name_whatever_the_pattern():
     assert digest_lines(['stage: a"b\x1b[2J'], Settings(phase_pattern="stage: (.*)")).phase == "a_b__2J"
-
-
-UNCAUGHT = [
-    "Traceback (most recent call last):",
-    '  File "train.py", line 9, in <module>',
-    "    main()",
-    '  File "train.py", line 5, in main',
-    "    raise ValueError",
-    "ValueError",
-]
-
-
-@pytest.mark.parametrize(
-    ("lines", "expected"),
-    [
-        (["step 1", *UNCAUGHT, ""], True),
-        ([f"[rank0]: {line}" for line in UNCAUGHT], True),
-        ([UNCAUGHT[0], *UNCAUGHT[3:]], False),
-        ([*UNCAUGHT, *(f"step {step}" for step in range(6))], False),
-        (["ERROR:root:no checkpoint yet", *UNCAUGHT], False),
-        (["step 1"], False),
-    ],
-)
-def test_only_an_uncaught_exception_at_the_end_of_a_log_is_a_crash(lines, expected):
-    assert ends_in_traceback(lines) is expected

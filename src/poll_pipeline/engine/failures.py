@@ -137,7 +137,10 @@ def _step(history: History, error: LoggedError | None) -> int | float | None:
         return current_step(history)
     positions, last = error.positions if error else (), history.errors.last_positions
     # Standard error can overtake standard output, but a lone process takes no step after its end.
-    if not positions or (error and error.origin is Origin.UNCAUGHT and _subject(error) == "It"):
+    alone = error is not None and error.origin is not Origin.LAUNCHER and _subject(error) == "It"
+    if alone and history.main_ended and not last and (step := current_step(history)) is not None:
+        return max([step, *(value for key, value, _ in positions if key == history.steps.key)])
+    if alone or not positions:
         positions = (*(one for one in last if not positions or one.key == positions[0].key), *positions)
     values = [value for key, value, _ in positions if history.steps.key in (key, None)]
     return values[0] if values else current_step(history)

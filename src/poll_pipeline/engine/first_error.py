@@ -21,8 +21,6 @@ _SHUTDOWN = 60.0
 _FOLLOWING_SIGNALS = frozenset(
     SIGNALS[name] for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGABRT", "SIGPIPE")
 )
-# The lines of one read of a file share a time.
-_ROUNDING = 0.01
 _VAGUE = (FailureKind.CODE, FailureKind.UNKNOWN)
 
 
@@ -76,7 +74,8 @@ class ErrorMemory:
             before = known.get(error.id) or SeenError(error, round(time - error.age, 3), worked)
             # A second reading may begin in the middle of its traceback.
             if (before.error.origin, error.origin) != (Origin.UNCAUGHT, Origin.CAUGHT):
-                error = replace(error, positions=before.error.positions or error.positions)
+                earlier = before.error if before.error.positions else error
+                error = replace(error, positions=earlier.positions, lull=earlier.lull)
                 known[error.id] = replace(before, error=error)
         errors = sorted(
             (seen for seen in known.values() if seen.time > self.since), key=lambda seen: seen.time
@@ -154,7 +153,8 @@ def _of_the_last_run(errors: list[SeenError]) -> list[SeenError]:
 def _stepped_on(seen: SeenError, counts: list[Count], time: float) -> bool:
     error = seen.error
     if error.origin is Origin.CAUGHT:
-        grace = -_SAME_MOMENT if error.positions else -_ROUNDING
+        # A handler that exits flushes the steps that were taken before the error.
+        grace = (min(error.lull, _SAME_MOMENT) or -_SAME_MOMENT) if error.positions else _SAME_MOMENT
     else:
         grace = _SHUTDOWN if seen.of_a_rank or error.origin is Origin.LAUNCHER else _SAME_MOMENT
     later = [count for count in counts if time - count.age - seen.time > grace]
@@ -245,13 +245,14 @@ def _ended_silently(report: SeenError, logged: list[SeenError]) -> bool:
 
 
 def _explains(first: SeenError, ending: Exit, ended_at: float | None) -> bool:
-    """An exception that ends a lone process does so with code 1. A handler that picks another does so at once."""
+    """An exception that ends a lone process does so with code 1. A handler that picks another does so soon."""
     error = first.error
     if error.origin is Origin.LAUNCHER or error.is_echo or error.kind not in _VAGUE:
         return True
     if ending.signal:
         return ending.signal in (error.signal, *_FOLLOWING_SIGNALS)
-    return ending.code == 1 or first.of_a_rank or (ended_at or first.time) - first.time <= _SAME_MOMENT
+    soon = _SHUTDOWN if error.origin is Origin.CAUGHT else _SAME_MOMENT
+    return ending.code == 1 or first.of_a_rank or (ended_at or first.time) - first.time <= soon
 
 
 def _with_rank(first: SeenError, ended: list[SeenError], in_gang: bool) -> SeenError:

@@ -58,6 +58,8 @@ class LoggedError:
     exit_code: int | None = None
     # The likeliest step comes first.
     positions: tuple[Position, ...] = ()
+    # For how many seconds before it the log had shown no step. A buffer may hold the steps of that time.
+    lull: float = 0.0
     # It may hold secrets, so it lives only in memory: no recording or stored history has it.
     text: Annotated[str, Field(exclude=True)] = field(default="", repr=False, compare=False)
 

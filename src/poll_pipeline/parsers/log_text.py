@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from poll_pipeline.settings import Settings
@@ -11,11 +11,7 @@ from poll_pipeline.util.patterns import compiled
 _MOST_LINES = 1000
 _MOST_DIGESTS = 256
 _LONGEST_LINE = 1000
-# After its last frame come that line's code and markers, the error, and perhaps a progress bar's last redraw.
-_TRACEBACK_LINES, _LINES_AFTER_LAST_FRAME = 400, 7
 
-# logging.exception puts such a line before the traceback of an error that was caught.
-_LOGGED_ERROR = re.compile("(?i)error|warning|critical|fail|could not|cannot")
 _COLOURS = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
 _NUMBER = r"\d{1,12}(?:\.\d{1,9})?"
 _TIME_UNIT = r"(?:[nuµm]?s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?)"
@@ -66,19 +62,6 @@ def without_colours(text: str) -> str:
 
 def without_noise(line: str) -> str:
     return " ".join(_NOISE.sub(" ", without_colours(line[:_LONGEST_LINE])).split())
-
-
-def ends_in_traceback(lines: Sequence[str]) -> bool:
-    """Whether an exception that nobody caught is the last thing in them. Such a traceback starts at the script."""
-    text = without_colours(
-        "\n".join(line[:_LONGEST_LINE] for line in lines[-_TRACEBACK_LINES:] if line.strip())
-    )
-    before, found, frames = text.rpartition("Traceback (most recent call last):\n")
-    if not (found and frames.partition("\n")[0].endswith(("in <module>", "in _run_module_as_main"))):
-        return False
-    if _LOGGED_ERROR.search(before.rpartition("\n")[0].rpartition("\n")[2]):
-        return False
-    return frames.rpartition('File "')[2].count("\n") <= _LINES_AFTER_LAST_FRAME
 
 
 def digest_lines(lines: Iterable[str], settings: Settings) -> Digested:

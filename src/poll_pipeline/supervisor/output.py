@@ -134,6 +134,7 @@ class Relay:
             matches=matches,
             steps=steps,
             errors=self.errors.take(settings),
+            traceback=bool(size) and self.errors.ends_in_crash,
         )
 
     def _carry(self) -> None:

@@ -17,6 +17,8 @@ class Link:
     type: str | None
     message: str
     frame: Frame | None = None
+    # The innermost frame in each installed package.
+    installed: dict[str, Frame] = field(default_factory=dict)
 
     @property
     def is_wrapper(self) -> bool:
@@ -37,6 +39,9 @@ class Draft:
     rank: int | None
     local_rank: int | None
     positions: tuple[Position, ...]
+    lull: float
+    # The installed package that is the job's program, if it has no script.
+    package: str = ""
     signal: int | None = None
     exit_code: int | None = None
     links: list[Link] = field(default_factory=list)
@@ -52,6 +57,7 @@ class Draft:
         signal = signal_number(worker["signal"]) if worker else self.signal
         if signal and not known:
             kind = FailureKind.CODE if signal in CRASHES else FailureKind.UNKNOWN
+        frames = (link.frame or link.installed.get(self.package) for link in (cause, *links, *self.links))
         return LoggedError(
             id=self.id,
             age=round(max(0.0, now - self.moment), 3),
@@ -59,12 +65,13 @@ class Draft:
             kind=kind,
             known=known.name if known else None,
             type=cause.type,
-            frame=next((link.frame for link in (cause, *links, *self.links) if link.frame), None),
+            frame=next(filter(None, frames), None),
             rank=self.rank,
             local_rank=self.local_rank,
             signal=signal,
             exit_code=self.exit_code,
             positions=self.positions,
+            lull=self.lull,
             text=_bounded(self.lines) if with_text else "",
         )
 

@@ -3,15 +3,19 @@
 A name that is taken from a line goes into verdicts, so it must have the shape of a name in a program.
 """
 
+import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from poll_pipeline.parsers.log_text import without_colours
 from poll_pipeline.util.formatting import shorten
 from poll_pipeline.verdict import Frame
 
-_MAX_LINE = 2000
+_MAX_LINE, _MAX_RECORD = 2000, 64 << 10
+HEADER = "Traceback (most recent call last)"
+_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"')
 # PyTorch, torchrun --tee, Ray, Open MPI, and srun --label or pdsh.
 _TAG = (
     r"\[rank(?P<rank>\d{1,7})\]: ?|\[[a-z_]{1,20}(?P<local>\d{1,4})\]:|\([\w.: -]{1,80} pid=\d+[^)]{0,60}\) "
@@ -25,10 +29,13 @@ _GLUED = re.compile(r"(?<!\]:)(?<!\]: )(?<!^\d: )(?=\[(?:rank|default)\d+\]:)")
 _REPEATED = re.compile(r" \[repeated \d+x across cluster\].*")
 _FRAME = re.compile(r'File "(?P<path>[^"]+)", line (?P<line>\d{1,7})(?:,? in (?P<function>[^\s"]+))?')
 _RICH_FRAME = re.compile(r"^│ (?P<path>\S+):(?P<line>\d{1,7}) in (?P<function>[^\s│]*)")
+_INSTALLED = re.compile(r"(?:site|dist)-packages/([^/]+)")
+_FRAMEWORKS = "torch|transformers|accelerate|(?:pytorch_)?lightning|deepspeed|ray"
 _LIBRARY = re.compile(
-    r"(?:site|dist)-packages/|/lib(?:64)?/python3|^<frozen|/bin/[^/.]+$|torchinductor_|\.pyx$"
-    r"|(?:^|/)(?:torch|transformers|accelerate|(?:pytorch_)?lightning|deepspeed|ray)/"
+    rf"/lib(?:64)?/python3|^<frozen|/bin/[^/.]+$|torchinductor_|\.pyx$|(?:^|/)(?:{_FRAMEWORKS})/"
 )
+# These stand between a command and its program's own code.
+_NO_PROGRAM = re.compile(f"{_FRAMEWORKS}|click|typer|fire|hydra|absl")
 _FILE_NAME = re.compile(r"[\w.-]{1,60}\.py|<string>|<stdin>")
 _FUNCTION = re.compile(r"<?[^\W\d]\w{0,59}>?")
 # Keys and tokens mix digits into their letters.
@@ -39,7 +46,7 @@ _EXCEPTION = re.compile(
 _TYPE_ENDING = re.compile(
     r"_?(?:[A-Z][A-Za-z]*\d{0,3})?[A-Za-z]*(?:Error|Exception|ExceptionGroup|Interrupt|Exit|Warning|Timeout|Iteration)"
 )
-_CLASS_NAME = re.compile(r"_?(?:[A-Z]{1,5}[a-z]{2,}){1,6}|[a-z]*(?:error|timeout)")
+_CLASS_NAME = re.compile(r"_?(?:[A-Z]{1,5}\d{1,3})?(?:[A-Z]{1,5}[a-z]{2,}){1,6}|[a-z]*(?:error|timeout)")
 # Several processes may have printed it at once.
 _CPP_TYPE = re.compile(r"((?:\w{1,30}::){1,4}?\w{1,40}?)\1*(?:terminate)?")
 
@@ -54,11 +61,24 @@ class Line(NamedTuple):
 
 
 class TracedFrame(NamedTuple):
-    """`frame` is None unless it is in the job's own code. `margin` is where the traceback's text starts."""
+    """`frame` is None unless it may be in the job's own code. `margin` is where the traceback's text starts."""
 
     frame: Frame | None
     function: str
     margin: int
+    # The installed package that holds it.
+    package: str | None = None
+
+
+def unfolded(text: str) -> list[str]:
+    """The lines of the traceback in a JSON logger's record, or else just the line."""
+    if text.startswith("{") and f"{HEADER}:\\n" in text:
+        for string in _JSON_STRING.finditer(text, 0, _MAX_RECORD):
+            with suppress(ValueError):
+                if HEADER in string[0]:
+                    # Only a handler logs in this way.
+                    return ["error", *json.loads(string[0]).encode(errors="replace").decode().split("\n")]
+    return [text]
 
 
 def split_writers(text: str) -> Iterator[Line]:
@@ -91,10 +111,10 @@ def _traced(found: re.Match[str], margin: int) -> TracedFrame:
         and _FUNCTION.fullmatch(function)
         and not _TOKEN.search(f"{file} {function}")
     )
-    own = named and not _LIBRARY.search(path)
-    return TracedFrame(
-        Frame(function, file, int(found["line"]), user=True) if own else None, function, margin
-    )
+    package = installed[1] if (installed := _INSTALLED.search(path)) else None
+    own = named and not (_NO_PROGRAM.fullmatch(package) if package else _LIBRARY.search(path))
+    frame = Frame(function, file, int(found["line"]), user=True) if own else None
+    return TracedFrame(frame, function, margin, package)
 
 
 def exception_in(body: str, raised: str, *, follows_frame: bool) -> tuple[str, str] | None:
@@ -106,7 +126,7 @@ def exception_in(body: str, raised: str, *, follows_frame: bool) -> tuple[str, s
     plausible = found[1] or (follows_frame and found[4] and name[1:] != name[1:].lower())
     if (
         _TYPE_ENDING.fullmatch(name)
-        or f"raise {name}(" in raised
+        or f"raise {name}(" in f"{raised}("
         or (plausible and _CLASS_NAME.fullmatch(name))
     ):
         return name, (found[4] or "").strip()

@@ -10,12 +10,14 @@ from poll_pipeline.logs.errors import known
 from poll_pipeline.logs.errors.chunks import may_hold_errors
 from poll_pipeline.logs.errors.draft import Draft, Link, keep_line
 from poll_pipeline.logs.errors.lines import (
+    HEADER,
     Line,
     TracedFrame,
     cpp_type,
     exception_in,
     frames_in,
     split_writers,
+    unfolded,
 )
 from poll_pipeline.logs.reading import read_steps
 from poll_pipeline.model.errors import LoggedError, Origin, Position, most_telling
@@ -41,10 +43,12 @@ _LINE_COST = 40
 _MESSAGE_LINES, _MESSAGE_SECONDS = 6, 30.0
 _CONTEXT_LINES, _CONTEXT_BYTES, _MAX_POSITIONS = 60, 16 << 10, 3
 _NEEDLE = re.compile("|".join(re.escape(needle.decode()) for needle in known.NEEDLES))
-_HEADER = "Traceback (most recent call last)"
 _GROUP_MARGIN = re.compile(r" *[|+] ")
 # A traceback that starts in one of these has gone through the whole program.
-_OUTERMOST = ("<module>", "_run_module_as_main", "_bootstrap")
+_MAIN = ("<module>", "_run_module_as_main")
+_OUTERMOST = (*_MAIN, "_bootstrap")
+# After a crash may come the rest of its message, and a progress bar's last redraw.
+_LINES_AFTER_CRASH = 5
 
 
 @dataclass(slots=True)
@@ -79,7 +83,10 @@ class ErrorScanner:
         # The latest lines that may show a step, and the counters that were last found in such.
         self._context: deque[str] = deque(maxlen=_CONTEXT_LINES)
         self._positions: tuple[Position, ...] = ()
-        self._reach = self._patience = 0
+        # When the last two such lines were written. The very last may be a handler's own.
+        self._counted_at: deque[float] = deque(maxlen=2)
+        self._unsplit_at = 0.0
+        self._reach = self._patience = self._crash_lines = 0
         self._last_line = ""
         self._stopped_pids: deque[str] = deque(maxlen=_MAX_WRITERS)
         # The rank and local rank of the entry of torchrun's summary that is being read.
@@ -90,10 +97,15 @@ class ErrorScanner:
         self._moment, self._serial = 0.0, 0
         self._settings: Settings
 
+    @property
+    def ends_in_crash(self) -> bool:
+        """Whether the last thing in the log is an exception that ended the main script."""
+        return self._crash_lines > 0
+
     def skip(self) -> None:
         """Some of the log was left out before the next read."""
         self._writers.clear()
-        self._unfinished, self._reach, self._patience = b"", 0, 0
+        self._unfinished, self._reach, self._patience, self._crash_lines = b"", 0, 0, 0
 
     def read(
         self, parts: Sequence[tuple[float, bytes]], now: float, settings: Settings
@@ -104,10 +116,12 @@ class ErrorScanner:
             end = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
             self._unsplit = (self._unsplit + data[max(0, end - _CONTEXT_BYTES) : end])[-_CONTEXT_BYTES:]
             self._unfinished = data[end:][-_CONTEXT_BYTES:]
+            if end:
+                self._unsplit_at, self._crash_lines = parts[-1][0], 0
             return ()
         self._settings = settings
         for text in split_lines(self._unsplit)[:-1]:
-            self._pass(text)
+            self._pass(self._unsplit_at, text)
         self._unsplit = b""
         self._scan(self._lines(parts))
         changed, self._changed = list(self._changed.values()), {}
@@ -141,18 +155,20 @@ class ErrorScanner:
                 if not self._patience:
                     self._writers.clear()
             if not (wanted and self._take_all(moment, text)):
-                self._pass(text)
+                self._pass(moment, text)
 
     def _take_all(self, moment: float, text: str) -> bool:
         if moment != self._moment:
             self._moment, self._serial = moment, 0
-        return any([self._take(line) for line in split_writers(text)])  # noqa: C419
+        return any([self._take(line) for part in unfolded(text) for line in split_writers(part)])  # noqa: C419
 
-    def _pass(self, text: str) -> None:
+    def _pass(self, moment: float, text: str) -> None:
         """Note a line that is no part of an error."""
         self._last_line = text
+        self._crash_lines -= bool(self._crash_lines and text.strip())
         if _MAY_COUNT.search(text):
             self._context.append(text)
+            self._counted_at.append(moment)
 
     def _take(self, line: Line) -> bool:
         """Whether the line is part of an error."""
@@ -176,7 +192,7 @@ class ErrorScanner:
             link.frame = link.frame or (frames[0].frame if writer.chained else None)
             self._extend(writer.draft, body)
             return True
-        headers = body.count(_HEADER)
+        headers = body.count(HEADER)
         if headers or (frames and not writer.open):
             self._begin(writer, headers or 1)
         if not writer.open:
@@ -192,7 +208,9 @@ class ErrorScanner:
             found := exception_in(text, writer.code, follows_frame=writer.since_frame <= 4)
         ):
             keep_line(writer.lines, body)
-            self._end(writer, line, Link(*found, frame=_own_frame(writer)))
+            self._end(
+                writer, line, Link(*found, frame=_own_frame(writer), installed=_installed_frames(writer))
+            )
             return True
         return False
 
@@ -205,7 +223,8 @@ class ErrorScanner:
 
     def _end(self, writer: _Writer, line: Line, link: Link) -> None:
         writer.open -= 1
-        whole = any(frame.function in _OUTERMOST for frame in writer.frames[:1])
+        outermost = writer.frames[0].function
+        whole = outermost in _OUTERMOST
         lines, writer.lines = writer.lines, writer.lines[:-1] if writer.open else []
         draft = writer.draft if writer.chained else None
         writer.draft, writer.chained, writer.message_lines = None, False, 0
@@ -217,6 +236,9 @@ class ErrorScanner:
         draft = draft or self._draft(line, Origin.LAUNCHER if self._entry else Origin.CAUGHT)
         if whole and not self._entry and (draft.links or not known.HANDLED.search(writer.preface)):
             draft.origin = Origin.UNCAUGHT
+            self._crash_lines = _LINES_AFTER_CRASH if outermost in _MAIN else self._crash_lines
+        if (whole or outermost == "main") and link.frame is None:
+            draft.package = draft.package or next(iter(link.installed), "")
         draft.links = [*draft.links, link][:_MAX_LINKS]
         for text in lines:
             self._extend(draft, text)
@@ -302,6 +324,7 @@ class ErrorScanner:
             rank=rank,
             local_rank=local_rank,
             positions=self._positions,
+            lull=round(max(0.0, self._moment - min(self._counted_at, default=self._moment)), 1),
         )
 
     def _extend(self, draft: Draft, text: str) -> None:
@@ -321,9 +344,14 @@ def _is_the_launchers(link: Link) -> bool:
     return link.type in known.LAUNCHER_ERRORS and (link.type != "CalledProcessError" or link.frame is None)
 
 
+def _installed_frames(writer: _Writer) -> dict[str, Frame]:
+    """The outermost package comes first."""
+    return {traced.package: traced.frame for traced in writer.frames if traced.package and traced.frame}
+
+
 def _own_frame(writer: _Writer) -> Frame | None:
     """The innermost frame of the job's code. Among mixed tracebacks, the one that the fewest have."""
-    own = [traced.frame for traced in writer.frames if traced.frame]
+    own = [traced.frame for traced in writer.frames if traced.frame and not traced.package]
     # Libraries generate functions from text, as `python -c` does a whole script.
     own = [frame for frame in own if frame.file.endswith(".py")] or own
     if writer.interleaved:

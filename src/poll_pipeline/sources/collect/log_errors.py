@@ -42,6 +42,10 @@ class StreamErrors:
                 del self._parts[bisect(ends, MAX_GAP_BYTES) : bisect(ends, self._size - MAX_GAP_BYTES)]
                 self._size = sum(len(text) + _PART_BYTES for _, text in self._parts)
 
+    @property
+    def ends_in_crash(self) -> bool:
+        return self._scanner.ends_in_crash
+
     def take(self, settings: Settings) -> tuple[LoggedError, ...]:
         with self._lock:
             parts, self._parts, self._size = self._parts, [], 0

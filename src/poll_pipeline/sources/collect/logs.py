@@ -11,7 +11,7 @@ from poll_pipeline.model.sample import Logs, Unreadable
 from poll_pipeline.parsers.cri_log import stamped_entries
 from poll_pipeline.parsers.file_stat import FileInfo
 from poll_pipeline.parsers.log_rules import last_line, merge_matches, search_rules, search_undated
-from poll_pipeline.parsers.log_text import digest_lines, ends_in_traceback, is_ignored, split_lines
+from poll_pipeline.parsers.log_text import digest_lines, is_ignored, split_lines
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.collect.log_errors import (
     MAX_FINAL_BYTES,
@@ -116,6 +116,7 @@ def read_log_files(
     backlog: list[tuple[float, list[str]]] = []
     steps = []
     errors: list[LoggedError] = []
+    crashed = False
     scanners = {} if scanners is None else scanners
     for identity in scanners.keys() - positions.keys():
         del scanners[identity]
@@ -148,6 +149,7 @@ def read_log_files(
                 if gap.offset + gap.length < span.offset:
                     scanner.skip()
             errors += scanner.read([(info.mtime, data)], listing.wall, settings)
+            crashed = scanner.ends_in_crash
         most = _digested_bytes(file)
         lines = split_lines(data[-most:])
         lines = lines[1:] or lines if cut or len(data) > most else lines
@@ -163,6 +165,7 @@ def read_log_files(
             matches=merge_matches(matches),
             steps=tuple(steps),
             errors=tuple(errors),
+            traceback=crashed,
         ),
         positions,
         listing.clock,
@@ -252,7 +255,14 @@ def read_container_log(
     ages = [0.0 if moment in grown else listing.wall - moment for moment, redraws in lines for _ in redraws]
     steps = (read_steps(texts, ages, settings, size=size, backlog=not position),) if texts else ()
     return StreamLogs(
-        replace(logs, searched=True, matches=matches, steps=steps, errors=tuple(errors)),
+        replace(
+            logs,
+            searched=True,
+            matches=matches,
+            steps=steps,
+            errors=tuple(errors),
+            traceback=scanner.ends_in_crash and bool(lines),
+        ),
         StreamPosition(stamp, length, listing.clock),
     )
 
@@ -313,8 +323,4 @@ def _logs(
     new, old = (
         digest_lines((line for _, lines in part for line in lines), settings) for part in (news, backlog)
     )
-    # A container's log has a batch for each line.
-    traceback = ends_in_traceback([line for _, lines in (news if new.digests else backlog) for line in lines])
-    return Logs(
-        new.digests, size, age(news), old.digests, age(backlog), new.phase or old.phase, traceback=traceback
-    )
+    return Logs(new.digests, size, age(news), old.digests, age(backlog), new.phase or old.phase)
