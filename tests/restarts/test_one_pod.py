@@ -164,6 +164,12 @@ def test_a_script_that_reruns_a_job_which_ended_midway_without_a_word(line, firs
     assert verdict.restart.repeated_steps == 41 - first
 
 
+@pytest.mark.parametrize("last", [40, 41, 42])
+def test_a_step_that_goes_back_within_one_tick_stays_a_whole_number(last):
+    job = Job(shell=True).steps(1, last, of_100).kill().launch().steps(1, 30, of_100)
+    assert job.verdict.failure.summary == f"It ended at step {last}, and logged no error."
+
+
 def test_a_job_that_catches_its_error_and_goes_back_to_a_checkpoint():
     job = Job().steps(1, 40).write("ERROR training failed, going back\n" + traceback(BAD_SAMPLE))
     verdict = job.wait(20).steps(21, 30).verdict
@@ -231,6 +237,19 @@ def helper_that_crashes(job):
         job.steps(first, first + 29).write(traceback(BAD_SAMPLE)).reap(helper, job.pids[0])
 
 
+def helper_that_crashes_between_epochs(job):
+    for epoch in range(3):
+        job.steps(1, 30, lambda step, epoch=epoch: f"epoch {epoch} {plain(step)}")
+        helper = job.start_process(job.pids[0], cpu=50)
+        job.wait(15).write(traceback(BAD_SAMPLE)).reap(helper, job.pids[0])
+
+
+def epochs_that_are_cut_short(job):
+    for epoch in range(3):
+        job.steps(1, 30, lambda step, epoch=epoch: f"epoch {epoch} {of_100(step)}")
+        job.wait(30).write("ERROR could not upload the scores\n" + traceback("OSError: busy"))
+
+
 @pytest.mark.parametrize("shell", [False, True])
 @pytest.mark.parametrize(
     "story",
@@ -241,6 +260,8 @@ def helper_that_crashes(job):
         stages_without_a_total,
         stages_with_a_long_wait,
         helper_that_crashes,
+        helper_that_crashes_between_epochs,
+        epochs_that_are_cut_short,
         script_that_probes_for_packages,
     ],
 )

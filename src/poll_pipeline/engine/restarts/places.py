@@ -74,7 +74,7 @@ def step_back(place: Place | None, logs: Logs | None) -> StepBack | None:
         count for log in logs.steps if not log.backlog for count in log.counts if count.key == place.key
     )
     count = max(counts, key=lambda count: count.rises, default=None)
-    if count is None:
+    if count is None or _begins_an_epoch(place, logs):
         return None
     if count.first < place.step - _STRIDES_OF_SLACK * place.stride:
         top, first = place.step, count.first
@@ -87,10 +87,26 @@ def step_back(place: Place | None, logs: Logs | None) -> StepBack | None:
     return StepBack(replace(place, step=top), replace(place, step=first), midway and not place.cycles)
 
 
+def _begins_an_epoch(place: Place, logs: Logs) -> bool:
+    """Its first epoch has just ended. Only after that is the step known to start again with each."""
+    epochs = [
+        count.last
+        for log in logs.steps
+        for count in log.counts
+        if count.kind is CounterKind.EPOCH and count.key != place.key
+    ]
+    return not place.cycles and place.epoch is not None and int(max(epochs, default=0)) > place.epoch
+
+
 def _within_one_tick(count: Count, place: Place) -> tuple[float, float, bool]:
     """A count that falls from over half its total is taken to have reached it, so that top is not known."""
     top = count.first + count.advance - count.last
     known = count.restarts == 1 and not (place.total and top >= place.total)
     top = top if known else count.first
     risen_since = max(0.0, count.rises * place.stride - (top - count.first))
-    return top, max(min(count.last, place.stride), count.last - risen_since), known and bool(place.total)
+    first = max(min(count.last, place.stride), count.last - risen_since)
+    return _plain(top), _plain(first), known and bool(place.total)
+
+
+def _plain(step: float) -> int | float:
+    return int(step) if step == int(step) else step
