@@ -170,6 +170,15 @@ def test_a_step_that_goes_back_within_one_tick_stays_a_whole_number(last):
     assert job.verdict.failure.summary == f"It ended at step {last}, and logged no error."
 
 
+def test_a_script_that_reruns_a_job_whose_handler_logged_the_error_and_exited():
+    job = Job(shell=True)
+    for _ in range(3):
+        job.steps(1, 40).write("ERROR training failed\n" + traceback(BAD_SAMPLE)).kill().launch().wait(20)
+    verdict = job.steps(1, 9).verdict
+    assert (verdict.failure.error, verdict.restart.repeated_steps) == ("ValueError", 40)
+    assert job.advisory("crash-loop").value == 3
+
+
 def test_a_job_that_catches_its_error_and_goes_back_to_a_checkpoint():
     job = Job().steps(1, 40).write("ERROR training failed, going back\n" + traceback(BAD_SAMPLE))
     verdict = job.wait(20).steps(21, 30).verdict

@@ -59,7 +59,9 @@ def find_restart(
     if back is None:
         return None
     at_an_end = back.top.cycles or bool(back.top.total and not back.midway)
-    if (fatal and not at_an_end) or (back.midway and errors.errors):
+    # A handler that logs its error and exits leaves no traceback that shows the process's end.
+    rerun = turnover.by_a_script and turnover.replaced_at is not None and not memory.wound_down
+    if ((fatal or (rerun and errors.errors)) and not at_an_end) or (back.midway and errors.errors):
         return SeenRestart(started, errors, back, failed=True)
     if back.midway and turnover.replaced_at is not None and not memory.wound_down:
         # torchrun also restarts its workers to resize the job, and says so when one has failed.
