@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.local.commands import check, having, watch
+from tests.local.commands import POLL_PIPELINE, check, having, watch
 from tests.support.waiting import wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
@@ -53,3 +53,15 @@ def test_so_does_a_later_check(job, tmp_path):
     )
     assert verdict["failure"]["summary"] == SENTENCE
     assert not [file for file in tmp_path.glob("workload-*") if "a secret" in file.read_text()]
+
+
+def test_run_tells_of_a_restart_and_a_crash_loop_while_they_go_on(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(
+        "import time\nfor step in range(1, 31):\n    print('step', step)\n    time.sleep(0.1)\n{}[0]\n"
+    )
+    loop = f"for try in 1 2 3 4; do {sys.executable} -uS {script}; done; true"
+    command = [POLL_PIPELINE, "run", "--interval=0.5s", "--stall-after=60s", "--", "sh", "-c", loop]
+    told = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "It restarted in place" in told
+    assert "it has failed 3 times in a row" in told

@@ -25,7 +25,7 @@ from poll_pipeline.util.errors import UsageError
 from poll_pipeline.verdict import ENDINGS, STALLS, Exit, Status, Verdict
 
 _T = TypeVar("_T")
-_TOLD_ADVISORIES = ("step-overdue", "slowdown", "loss-nan")
+_TOLD_ADVISORIES = ("step-overdue", "slowdown", "loss-nan", "restarted", "crash-loop")
 # For a file of our own, which may lie on a hung mount, and for a reader of our decisions.
 _WRITE_WAIT_SECONDS = 5.0
 # For the tick that finds out why the job died.
