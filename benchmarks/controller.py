@@ -23,7 +23,7 @@ from tests.support.waiting import wait_for
 GANG, AGENTS, CHANGES = 8, 250, 100
 # Stands for the time at which an agent is asked.
 WHENEVER = datetime(2001, 1, 1, tzinfo=UTC)
-MOST_MEMORY = 300 * page.MIB
+MAX_MEMORY = 300 * page.MIB
 
 
 def working_and_stalled():
@@ -118,7 +118,7 @@ def measure(count=10_000):
     return page.against_targets(
         ("a new verdict is served after, median", page.milliseconds(statistics.median(delays))),
         (f"the slowest of {len(delays)}", page.milliseconds(max(delays)), "1,000 ms", max(delays) <= 1),
-        (f"peak memory with {count:,} pods", page.mebibytes(peak), "300 MiB", peak < MOST_MEMORY),
+        (f"peak memory with {count:,} pods", page.mebibytes(peak), "300 MiB", peak < MAX_MEMORY),
     )
 
 

@@ -22,7 +22,7 @@ from tests.support.waiting import wait_for
 # It starts no process, so next to none of its container's CPU time is its own.
 TRAINER = 'mkfifo /tmp/never; exec 3<>/tmp/never; while :; do echo "step $((++i))"; read -t 2 <&3; done'
 SELECTOR = "--selector=bench=true"
-MOST_MEMORY = 90 * page.MIB
+MAX_MEMORY = 90 * page.MIB
 STEADY_TICKS = 3
 QUIET_SECONDS = 12
 
@@ -79,7 +79,7 @@ def require_healthy(agent, count):
 
 def memory_row(subject, agent):
     peak = agent.memory()
-    return subject, page.mebibytes(peak), "90 MiB", peak <= MOST_MEMORY
+    return subject, page.mebibytes(peak), "90 MiB", peak <= MAX_MEMORY
 
 
 def exec_mode(namespace, uids):

@@ -21,7 +21,7 @@ CLIENTS, ROUNDS = 200, 5
 HEADERS = b"GET /healthz HTTP/1.1\r\n" + (b"A: " + b"a" * 65_000 + b"\r\n") * 98 + b"\r\n"
 PATH = b"GET /" + b"a/" * 32_000 + b" HTTP/1.1\r\n\r\n"
 UNFINISHED = b"GET /healthz HTTP/1.1\r\nA: " + b"a" * 32_000
-MOST_GROWTH = 40 * page.MIB
+MAX_GROWTH = 40 * page.MIB
 
 
 def timed(port, path):
@@ -64,7 +64,7 @@ def under_load(agent, what, request, clients=CLIENTS):
     growth = agent.memory() - before
     figure = f"{page.milliseconds(max(waits))}, {page.mebibytes(growth)}"
     name = f"{clients} clients with {what}: the slowest `/healthz`, and the agent's peak memory grows by"
-    return name, figure, f"1,000 ms, {page.mebibytes(MOST_GROWTH)}", max(waits) <= 1 and growth <= MOST_GROWTH
+    return name, figure, f"1,000 ms, {page.mebibytes(MAX_GROWTH)}", max(waits) <= 1 and growth <= MAX_GROWTH
 
 
 def overload():

@@ -11,7 +11,7 @@ import pytest
 from poll_pipeline.agent.backlog import Backlog
 from poll_pipeline.agent.notifier import Notifier, OutputSet
 from poll_pipeline.controller.incidents import task
-from poll_pipeline.controller.pods import see
+from poll_pipeline.controller.pods import summarize_pod
 from poll_pipeline.controller.view import FleetPod, GangKey
 from poll_pipeline.kube.leases import LeaseName
 from poll_pipeline.publishing.outbox import close_all
@@ -137,7 +137,7 @@ def member(name, minute, *advisories, status="running", written=None):
     if written is not None:
         word = Publication(replace(said, time=at(written).time), LEASE)
         raw["metadata"]["annotations"][GANG_ANNOTATION] = word.to_json()
-    return FleetPod(see(raw), said, True, GangKey("ml", "ring"))
+    return FleetPod(summarize_pod(raw), said, True, GangKey("ml", "ring"))
 
 
 def test_the_controller_sends_one_for_a_gang_and_its_successor_does_not_repeat_it(receiver, monkeypatch):

@@ -14,7 +14,7 @@ from tests.support.receiver import get
 from tests.support.waiting import wait_for
 
 LARGE = bytes(12 << 20)
-MOST_CONNECTIONS = 256
+MAX_CONNECTIONS = 256
 
 
 class Clients(ExitStack):
@@ -88,7 +88,7 @@ def test_one_that_never_ends_is_dropped_however_it_drips(clients, monkeypatch):
 def test_a_crowd_of_idle_clients_pushes_out_only_its_own(clients, monkeypatch):
     monkeypatch.setattr(connections, "_HEAD_SECONDS", 600)
     other = clients.send(b"GET / HTTP/1.1\r\n", source="127.0.0.3")
-    crowd = [clients.send(b"GET") for _ in range(MOST_CONNECTIONS + 20)]
+    crowd = [clients.send(b"GET") for _ in range(MAX_CONNECTIONS + 20)]
     assert get(clients.port, "/metrics")[0] == 200
     other.sendall(b"\r\n")
     assert [status_of(client) for client in (other, *crowd[:20])] == [200] + [None] * 20

@@ -6,7 +6,7 @@ from functools import partial
 
 from poll_pipeline.agent.verdict_table import Row, VerdictTable
 from poll_pipeline.controller.agents import Agents
-from poll_pipeline.model.series import MOST_POINTS, SeriesRecorder
+from poll_pipeline.model.series import MAX_POINTS, SeriesRecorder
 from poll_pipeline.settings import Settings
 from poll_pipeline.verdict import CpuEvidence, Evidence, NetworkEvidence, Signal, SignalState
 from tests.agent.made_up import verdict
@@ -43,7 +43,7 @@ def test_each_signal_has_its_floor_and_what_was_not_read_is_none():
 
 def test_it_spans_three_windows_and_thinning_loses_no_burst():
     times, traces = recorded(at(s, cores=2.0 * (s == 8001)) for s in range(0, 9000, 3))
-    assert len(times) <= MOST_POINTS
+    assert len(times) <= MAX_POINTS
     assert 2.9 * WINDOW < times[-1] - times[0] <= 3 * WINDOW
     assert traces[Signal.CPU].values.count(2.0) == traces[Signal.CPU].states.count("advancing") == 1
 
@@ -51,7 +51,7 @@ def test_it_spans_three_windows_and_thinning_loses_no_burst():
 def test_the_lead_up_to_a_long_stall_stays():
     times, traces = recorded(at(s, float(s <= 3000), max(0, s - 3000)) for s in range(0, 40_000, TICK))
     assert (times[0], traces[Signal.CPU].values[0]) == (3000 - WINDOW, 1.0)
-    assert len(times) <= MOST_POINTS
+    assert len(times) <= MAX_POINTS
 
 
 def test_time_only_goes_forward():

@@ -10,7 +10,7 @@ import pytest
 
 from poll_pipeline.controller.agents import LeaseListing
 from poll_pipeline.controller.lease_copier import LeaseCopier
-from poll_pipeline.controller.pods import see
+from poll_pipeline.controller.pods import summarize_pod
 from poll_pipeline.controller.view import FleetSnapshot
 from poll_pipeline.doctor.tenant import diagnose_namespace
 from poll_pipeline.kube.client import ApiError
@@ -54,7 +54,9 @@ def published(said, agent=AGENT):
 
 
 def fleet(*pods):
-    return FleetSnapshot({each.uid: SimpleNamespace(pod=see(each.raw), gone=False) for each in pods})
+    return FleetSnapshot(
+        {each.uid: SimpleNamespace(pod=summarize_pod(each.raw), gone=False) for each in pods}
+    )
 
 
 def listing(age=0, left=180, steps=()):

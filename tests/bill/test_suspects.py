@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from poll_pipeline.bill.suspects import NodeFailure, node_failure_of, suspect_nodes
-from poll_pipeline.controller.pods import see
+from poll_pipeline.controller.pods import summarize_pod
 from poll_pipeline.verdict import Evidence, Failure, FailureKind, RankEvidence
 from tests.agent.made_up import stack
 from tests.controller.incident_rig import KEPT, at, exited, gang, member
@@ -110,7 +110,7 @@ def test_the_same_program_under_new_names_is_one_job_but_namespaces_are_apart():
 def test_a_program_is_its_image_and_command_and_not_its_pod():
     def program(name, **container):
         spec = {"containers": [{"name": "main", "image": "trainer"} | container]}
-        return see(pod(metadata={"name": name}, spec=spec).raw).program
+        return summarize_pod(pod(metadata={"name": name}, spec=spec).raw).program
 
     assert program("a", args=["bert"]) == program("b", args=["bert"]) != program("a", args=["t5"])
     assert program("a") is None

@@ -1,7 +1,7 @@
 """What the controller keeps of real pods that are deleted as soon as they end. No agent watches them."""
 
 from poll_pipeline.controller.agents import Agents
-from poll_pipeline.controller.pods import see
+from poll_pipeline.controller.pods import summarize_pod
 from poll_pipeline.controller.reconciler import FleetReconciler
 from poll_pipeline.kube.client import Kube
 from poll_pipeline.kube.feed import PodFeed
@@ -22,7 +22,7 @@ def test_a_crash_is_kept_but_not_a_success_or_a_deletion(cluster, namespace):
     start_all(namespace, shell_pod(namespace, "deleted", "sleep 999", labels=WATCHED))
     with cluster.network():
         kube = Kube(namespace.kubeconfig, timeout=60)
-        feed = PodFeed(kube, namespace.name, keep=see)
+        feed = PodFeed(kube, namespace.name, keep=summarize_pod)
         reconciler = FleetReconciler(feed, Agents(kube, namespace.name, Settings()), PATIENCE)
 
         def pods_are(count):

@@ -153,7 +153,7 @@ def test_a_deep_tree_is_refused(files, root):
     [(50, 1000, 60, "entries"), (10_000, 50, 60, "match over 50"), (10_000, 1000, -1, "longer")],
 )
 def test_a_search_stops_at_each_of_its_limits(root, monkeypatch, entries, most_files, seconds, why):
-    monkeypatch.setattr(file_server, "MOST_ENTRIES", entries)
+    monkeypatch.setattr(file_server, "MAX_ENTRIES", entries)
     for name in "abc":
         (root / "work" / name).symlink_to(".")
     with (

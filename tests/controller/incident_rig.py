@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry
 from poll_pipeline.bill.statement import statement_of
 from poll_pipeline.controller.incidents.archive import Retention
 from poll_pipeline.controller.incidents.task import IncidentTask
-from poll_pipeline.controller.pods import see
+from poll_pipeline.controller.pods import summarize_pod
 from poll_pipeline.controller.view import DecisionReport, FleetPod, FleetView, GangKey, TaskContext
 from poll_pipeline.kube.client import ApiError
 from poll_pipeline.kube.incidents import list_bills, list_incidents
@@ -58,7 +58,7 @@ def member(name, status, reason, since, *, progress=None, state=made_up.RUNNING,
     said = verdict(
         status, reason, name, **times | {"quiet_seconds": None, "restarts": int(bool(last))} | more
     )
-    return FleetPod(see(pod.raw), said, confirmed=True, gang=None)
+    return FleetPod(summarize_pod(pod.raw), said, confirmed=True, gang=None)
 
 
 def stalled(name="trainer", since=900, progress=0, **more):
@@ -80,7 +80,7 @@ def gang(status, culprit, *members):
         place = Gang("ring", role, culprit, status=Status(status), culprit_node=culprit and "node-1")
         raw = copy.deepcopy(one.pod.raw)
         raw["metadata"]["labels"] = {"poll-pipeline/gang": "ring"}
-        return FleetPod(see(raw), replace(one.verdict, gang=place), True, GangKey("ml", "ring"))
+        return FleetPod(summarize_pod(raw), replace(one.verdict, gang=place), True, GangKey("ml", "ring"))
 
     return [placed(one) for one in members]
 

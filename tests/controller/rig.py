@@ -9,7 +9,7 @@ from poll_pipeline.agent.verdict_table import Row, VerdictTable
 from poll_pipeline.controller.agents import Agents
 from poll_pipeline.controller.gang_annotator import GangAnnotator
 from poll_pipeline.controller.metrics import FleetCollector
-from poll_pipeline.controller.pods import see
+from poll_pipeline.controller.pods import summarize_pod
 from poll_pipeline.controller.reconciler import FleetReconciler
 from poll_pipeline.daemon.http import HttpServer, Routes
 from poll_pipeline.kube.client import ApiError
@@ -144,7 +144,7 @@ class Rig:
 
     def start_controller(self):
         """Another knows only what the API server and the agents have."""
-        self._feed = PodFeed(self.api, "ml", keep=see)
+        self._feed = PodFeed(self.api, "ml", keep=summarize_pod)
         self._listed = None
         settings = Settings(interval=INTERVAL, probe_timeout=60)
         self.reconciler = FleetReconciler(self._feed, Agents(self.api, HOME, settings), INTERVAL)

@@ -11,7 +11,7 @@ from poll_pipeline.agent import held_news
 from poll_pipeline.agent.backlog import Backlog
 from poll_pipeline.agent.notifier import Notifier, OutputSet
 from poll_pipeline.controller.incidents import task
-from poll_pipeline.controller.pods import see
+from poll_pipeline.controller.pods import summarize_pod
 from poll_pipeline.kube.leases import LeaseName
 from poll_pipeline.model.pod import Pod
 from poll_pipeline.publishing.handover import Told, gang_key, handover_lease, read_handovers
@@ -85,7 +85,7 @@ class Fleet:
             wait_for(lambda boxes=outboxes: not any(box.pending for box in boxes), "the agent's deliveries")
             if self.leader:
                 self.leader.round(
-                    second, *(replace(one, pod=see(self._raw(one))) for one in members), **options
+                    second, *(replace(one, pod=summarize_pod(self._raw(one))) for one in members), **options
                 )
 
     def heard(self):

@@ -36,7 +36,11 @@ def test_a_new_controller_knows_who_died_first_until_the_gang_works_again(rig):
     agent.say(made_up.verdict("dead", "exit-code", "r1"))
     rig.until(lambda: culprits() == ["r1"], "the culprit")
     agent.say(made_up.verdict("dead", "exit-code", "r0"))
-    rig.until(lambda: all(m.pod.word and m.pod.word.final for m in rig.reconciler.snapshot.members()))
+    rig.until(
+        lambda: all(
+            m.pod.gang_annotation and m.pod.gang_annotation.final for m in rig.reconciler.snapshot.members()
+        )
+    )
     rig.annotator.outbox.close(0)
     rig.start_controller()
     assert rig.until(culprits, "the new controller") == ["r1"]

@@ -278,7 +278,7 @@ def test_more_old_endings_than_the_queue_holds_are_all_stored(start, monkeypatch
     leader = start()
     # As if the queue were full, in the one round in which the pods are found to have gone long ago.
     with monkeypatch.context() as patch:
-        patch.setattr(archive, "_MOST_WAITING", 0)
+        patch.setattr(archive, "_MAX_WAITING", 0)
         leader.round(5000, failed("dead"))
     assert sorted(one.ending or "open" for one in leader.round(5015, failed("dead"))) == [
         *["deleted"] * 5,

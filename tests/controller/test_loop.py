@@ -7,7 +7,7 @@ import pytest
 from poll_pipeline.controller.agents import Agents
 from poll_pipeline.controller.election import Election
 from poll_pipeline.controller.loop import Controller
-from poll_pipeline.controller.pods import see
+from poll_pipeline.controller.pods import summarize_pod
 from poll_pipeline.kube.client import ApiError
 from poll_pipeline.kube.feed import PodFeed
 from poll_pipeline.settings import Settings
@@ -23,7 +23,10 @@ def start(rig):
         raise ApiError(403, "the feed is to poll")
 
     def start(*tasks, takeover_after=600):
-        feed, agents = PodFeed(rig.api, "ml", keep=see), Agents(rig.api, HOME, Settings(interval=INTERVAL))
+        feed, agents = (
+            PodFeed(rig.api, "ml", keep=summarize_pod),
+            Agents(rig.api, HOME, Settings(interval=INTERVAL)),
+        )
         election = Election(rig.api, OWN_LEASE, "host", takeover_after)
         election.period = INTERVAL
         started.append(Controller(feed, agents, election, INTERVAL, tasks))

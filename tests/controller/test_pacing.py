@@ -6,7 +6,7 @@ import time
 import pytest
 
 from poll_pipeline.controller import agents, reconciler
-from poll_pipeline.controller.pacing import OldGarbage, share_of_round
+from poll_pipeline.controller.pacing import FullGcScheduler, share_of_round
 from poll_pipeline.daemon.http import Answer
 from poll_pipeline.kube.client import ApiError
 from tests.controller.rig import INTERVAL, pod_path, stalled, working
@@ -128,7 +128,7 @@ def test_news_does_not_queue_behind_an_agent_that_hangs(one_caller, rig, agent_o
 def test_old_garbage_is_collected_only_once_memory_has_grown(mocker):
     collect = mocker.patch("gc.collect")
     blocks = mocker.patch("sys.getallocatedblocks")
-    garbage, collections = OldGarbage(), []
+    garbage, collections = FullGcScheduler(), []
     for blocks.return_value in (1000, 800, 990, 1010, 1200, 1300):
         garbage.collect_if_grown()
         collections.append(collect.call_count)

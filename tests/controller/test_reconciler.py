@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from poll_pipeline.controller.pods import see
+from poll_pipeline.controller.pods import summarize_pod
 from poll_pipeline.daemon.http import Answer
 from poll_pipeline.kube.leases import Lease, LeaseName, write_claim
 from poll_pipeline.publishing.published import GANG_ANNOTATION, Publication, standing_gang_verdict
@@ -250,7 +250,7 @@ def test_the_bulk_of_a_pod_is_not_kept_though_it_decides_the_gang():
     raw["metadata"]["labels"] = {"batch.kubernetes.io/job-name": "ring"}
     raw["metadata"]["annotations"] |= {"batch.kubernetes.io/job-completion-index": "0", "note": "bulk"}
     raw["spec"]["containers"][0]["env"] = [{"name": "MASTER_ADDR", "value": "bulk-0"}]
-    pod = see(raw)
+    pod = summarize_pod(raw)
     assert (pod.membership.certain, pod.publication.verdict.status) == (True, "running")
     assert "bulk" not in str(pod.raw)
     assert "poll-pipeline/verdict" not in pod.annotations

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from poll_pipeline.controller.pods import see
+from poll_pipeline.controller.pods import summarize_pod
 from poll_pipeline.controller.recovery.pod_groups import possible_gang
 from poll_pipeline.gangs.membership import membership_of, selector_of
 from poll_pipeline.kube.feed import PodRecord
@@ -113,7 +113,7 @@ def test_kueues_annotation_names_a_gang_and_outranks_its_label():
 @pytest.mark.parametrize("annotation", ["pod-group-name", KUEUE])
 def test_the_controller_keeps_the_annotation_that_names_a_gang(annotation):
     member = pod({}, {annotation: "g"})
-    assert possible_gang(see(member.raw)) == membership_of(member).name
+    assert possible_gang(summarize_pod(member.raw)) == membership_of(member).name
 
 
 @pytest.mark.parametrize("annotation", ["pod-group-name", KUEUE])

@@ -47,15 +47,13 @@ def blind(verdict):
 
 
 def test_at_the_limits_everything_is_read(pid, monkeypatch):
-    for limit, most in {"MOST_THREADS": 20, "MOST_SOCKETS": 21, "MOST_DESCRIPTORS": 24}.items():
+    for limit, most in {"MAX_THREADS": 20, "MAX_SOCKETS": 21, "MAX_DESCRIPTORS": 24}.items():
         monkeypatch.setattr(limits, limit, most)
     detail = sample_of(pid).readings.detail
     assert (len(detail.threads), len(detail.sockets)) == (20, 20)
 
 
-@pytest.mark.parametrize(
-    ("limit", "things"), [("MOST_SOCKETS", "sockets"), ("MOST_DESCRIPTORS", "open files")]
-)
+@pytest.mark.parametrize(("limit", "things"), [("MAX_SOCKETS", "sockets"), ("MAX_DESCRIPTORS", "open files")])
 def test_past_a_limit_on_open_files_the_sockets_are_unknown_and_the_threads_read(
     pid, monkeypatch, limit, things
 ):
@@ -66,7 +64,7 @@ def test_past_a_limit_on_open_files_the_sockets_are_unknown_and_the_threads_read
 
 
 def test_a_shell_holds_to_the_limit_on_open_files(pid, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_DESCRIPTORS", 10)
+    monkeypatch.setattr(limits, "MAX_DESCRIPTORS", 10)
     shell = Shell(LocalChannel, 60)
     found = ShellProc(shell).descriptors([str(pid)])
     shell.close()
@@ -98,7 +96,7 @@ def test_a_shell_that_never_stops_answering_is_given_up_and_replaced(monkeypatch
 
 
 def test_past_the_limit_on_threads_cpu_is_unknown_and_a_stall_late_and_unsure(pid, monkeypatch):
-    monkeypatch.setattr(limits, "MOST_THREADS", 10)
+    monkeypatch.setattr(limits, "MAX_THREADS", 10)
     sample = sample_of(pid)
     # Even the strongest cause must not page.
     stopped = tuple(process._replace(state="T") for process in sample.readings.processes)

@@ -3,7 +3,7 @@
 import pytest
 
 from poll_pipeline.sources.machine import ReadError
-from poll_pipeline.sources.shell.files import MOST_FILES, ShellFiles
+from poll_pipeline.sources.shell.files import MAX_FILES, ShellFiles
 from poll_pipeline.sources.shell.shell import LocalChannel, Shell
 
 
@@ -37,7 +37,7 @@ def test_a_glob_matches_as_users_expect(find, tmp_path, glob, paths):
 
 
 def test_too_many_matches_are_unreadable_and_not_a_short_list(find, tmp_path):
-    for number in range(MOST_FILES + 1):
+    for number in range(MAX_FILES + 1):
         (tmp_path / str(number)).touch()
     with pytest.raises(ReadError, match="over 5,000 files"):
         find("*")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from poll_pipeline.controller.pods import see
+from poll_pipeline.controller.pods import summarize_pod
 from poll_pipeline.model.accelerators import Accelerator
 from tests.pods import made_up
 
@@ -53,6 +53,6 @@ def test_a_containers_limits_give_the_kind_and_the_count(limits, allotment):
     ids=["a claim", "a fraction", "fractions for a named container", "Flyte"],
 )
 def test_the_agent_and_the_controller_agree_on_the_main_container_and_its_gpus(whole, name, gpus):
-    for one in (whole, see(whole.raw)):
+    for one in (whole, summarize_pod(whole.raw)):
         assert one.container(None).name == name
         assert sum(container.gpus for container in one.containers) == gpus

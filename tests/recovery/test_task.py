@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 from prometheus_client import CollectorRegistry
 
-from poll_pipeline.controller.recovery.store import LARGEST_ENTRY, MOST_ENTRIES, save_evidence
+from poll_pipeline.controller.recovery.store import LARGEST_ENTRY, MAX_ENTRIES, save_evidence
 from poll_pipeline.controller.recovery.task import recovery
 from poll_pipeline.controller.view import FleetPod, FleetView, GangKey, TaskContext
 from poll_pipeline.kube.client import ApiError
@@ -348,11 +348,11 @@ def test_an_outage_behind_the_owners_rules_calls_for_a_person_in_that_namespace(
 
 def test_the_evidence_is_bounded_however_large_and_many_the_gangs(api):
     ranks = [replace(verdict("stalled", "stopped", f"rank-{n}"), summary="x" * 3000) for n in range(128)]
-    for number in range(MOST_ENTRIES + 2):
+    for number in range(MAX_ENTRIES + 2):
         save_evidence(api, "home", "evidence", f"ml/gang/{number}", ranks)
     entries = list(api.config_maps["evidence"]["data"].values())
-    assert [json.loads(entry)["owner"] for entry in entries] == [f"gang/{n + 2}" for n in range(MOST_ENTRIES)]
-    assert max(map(len, entries)) <= LARGEST_ENTRY < 2**20 / MOST_ENTRIES
+    assert [json.loads(entry)["owner"] for entry in entries] == [f"gang/{n + 2}" for n in range(MAX_ENTRIES)]
+    assert max(map(len, entries)) <= LARGEST_ENTRY < 2**20 / MAX_ENTRIES
     assert json.loads(entries[0])["verdicts"][0] == ranks[0].to_dict()
 
 

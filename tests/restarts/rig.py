@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from poll_pipeline.controller.incidents.ledger import Ledger
-from poll_pipeline.controller.pods import see
+from poll_pipeline.controller.pods import summarize_pod
 from poll_pipeline.controller.view import FleetPod, GangKey
 from poll_pipeline.gangs import GangHistory, Member, judge_gang
 from poll_pipeline.logs.errors.scanner import ErrorScanner
@@ -107,7 +107,7 @@ class Job(LoggingJob):
     def pod(self, **labels):
         ending = self.lifecycle.exit
         running = {"running": {"startedAt": made_up.stamp(self.started)}}
-        return see(
+        return summarize_pod(
             made_up.pod(
                 made_up.exited(ending.code, self.ended) if ending else running,
                 metadata={"name": self.name, "uid": self.workload.uid, "labels": labels},

@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 _RETRY_SECONDS = 5.0
 _ABANDONED_SECONDS = 86400.0
 # All of an object's annotations must fit in 256 KiB.
-_MOST_STALL_DIGESTS = 5000
+_MAX_STALL_DIGESTS = 5000
 
 
 class Heartbeat:
@@ -41,8 +41,8 @@ class Heartbeat:
         Loop("lease", lambda: self._beat(address, healthy)).start()
         in_background(self._clear_old_leases)
 
-    def vouch(self, stall_digests: frozenset[str]) -> None:
-        stall_digests = frozenset(sorted(stall_digests)[:_MOST_STALL_DIGESTS])
+    def confirm_stalls(self, stall_digests: frozenset[str]) -> None:
+        stall_digests = frozenset(sorted(stall_digests)[:_MAX_STALL_DIGESTS])
         before, self._stall_digests = self._stall_digests or self.inherited or frozenset(), stall_digests
         if stall_digests and stall_digests != before:
             self._wake.set()

@@ -8,7 +8,7 @@ from poll_pipeline.daemon.recent import RecentResults
 from poll_pipeline.model.stacks import Explanation
 from poll_pipeline.watching.watcher import Judgement
 
-_KEPT_SECONDS, _MOST_KEPT = 5.0, 256
+_KEPT_SECONDS, _MAX_KEPT = 5.0, 256
 # Each look starts processes, which count against the agent's own limits.
 _AT_ONCE = 4
 
@@ -22,7 +22,7 @@ class RequestedLooks:
     ) -> None:
         self._latest = latest
         self._explain = explain
-        self._recent: RecentResults[Explanation] = RecentResults(kept_seconds, _MOST_KEPT)
+        self._recent: RecentResults[Explanation] = RecentResults(kept_seconds, _MAX_KEPT)
         self._turns = threading.BoundedSemaphore(_AT_ONCE)
 
     def __call__(self, namespace: str, pod: str) -> Explanation | None:

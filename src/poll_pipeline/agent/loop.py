@@ -105,7 +105,7 @@ class Agent:
         self._tend_state(sweep=listed and next(self._ticks) % _TICKS_BETWEEN_SWEEPS == 0)
         if self._heartbeat and listed:
             stall_digests = (reporter.stall_digest(self._vouched()) for reporter in self._reporters.values())
-            self._heartbeat.vouch(frozenset(filter(None, stall_digests)))
+            self._heartbeat.confirm_stalls(frozenset(filter(None, stall_digests)))
         if feed:
             feed.log_new_trouble()
         self._ticked_at, self._ready = time.monotonic(), listed

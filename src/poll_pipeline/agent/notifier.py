@@ -38,7 +38,7 @@ from poll_pipeline.verdict import Verdict
 from poll_pipeline.watching.history_store import HistoryStore
 
 # A tenant must not be able to flood the cluster with Events through the agent.
-_MOST_WARNINGS = 20
+_MAX_WARNINGS = 20
 # A tick of a large exec agent prints a line for each pod at once.
 _LINES_KEPT = 5000
 
@@ -113,12 +113,12 @@ class Notifier:
             outputs.held.inherit(source.key, found.announced)
         self._last: Publication | None = None
         self._warned: set[str] = set()
-        self._published = _essence(found)
+        self._published = _annotation_change_key(found)
         self._published_at = -math.inf
 
     @property
     def has_spoken(self) -> bool:
-        """Whether this agent or an earlier one has had a word on the workload."""
+        """Whether this agent or an earlier one has published a verdict on the workload."""
         return bool(self._told or self._published)
 
     def has_told(self, verdict: Verdict) -> bool:
@@ -159,10 +159,10 @@ class Notifier:
             return
         kube, lease = self._outputs.api
         publication = self._last = Publication(verdict, lease, self._announced())
-        wanted = _essence(publication)
+        wanted = _annotation_change_key(publication)
         if wanted == self._published:
             lately = time.monotonic() - self._published_at < self._outputs.repair_after
-            if lately or _essence(read_publication(pod)) == wanted:
+            if lately or _annotation_change_key(read_publication(pod)) == wanted:
                 return
         self._published, self._published_at = wanted, time.monotonic()
         patch = partial(set_annotation, kube, verdict.workload, VERDICT_ANNOTATION, publication.to_json())
@@ -183,7 +183,7 @@ class Notifier:
             return
         for warning in self._source.warnings:
             delivery = digest(verdict.workload.uid, warning)
-            if delivery in self._warned or len(self._warned) >= _MOST_WARNINGS:
+            if delivery in self._warned or len(self._warned) >= _MAX_WARNINGS:
                 continue
             self._warned.add(delivery)
             # After a restart it is sent again, under the name that the API server already has.
@@ -193,7 +193,7 @@ class Notifier:
             )
 
 
-def _essence(publication: Publication | None) -> tuple[object, ...] | None:
+def _annotation_change_key(publication: Publication | None) -> tuple[object, ...] | None:
     return (
         (publication.agent, publication.announced, *annotation_key(publication.verdict))
         if publication

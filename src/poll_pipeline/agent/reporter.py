@@ -55,19 +55,19 @@ class WorkloadReporter:
         self._claimed_stall = before if before and before.status in STALLS else None
         self._death: str | None = None
 
-    def recall(self, vouched: Collection[str]) -> History:
-        """`vouched`: the digests of the stalls that the agent's predecessor stood by."""
+    def recall(self, inherited_stalls: Collection[str]) -> History:
+        """`inherited_stalls`: the digests of the stalls that the agent's predecessor stood by."""
         history = self._store.recall(self.source) if self._store else History()
         stall = self._claimed_stall
-        if stall and stall_digest(stall) in vouched and predates(history, stall):
+        if stall and stall_digest(stall) in inherited_stalls and predates(history, stall):
             # Averaged across the gap, the work that came before the stall would pass for progress.
             self.source.cursor = Cursor()
             return History()
         return history
 
-    def take(self, judged: Judgement, vouched: Collection[str]) -> None:
+    def take(self, judged: Judgement, inherited_stalls: Collection[str]) -> None:
         self.latest = judged
-        self._report(judged, vouched)
+        self._report(judged, inherited_stalls)
         # Last, since a successor does not report an exit that the stored cursor has passed.
         if self._checkpoints:
             self._checkpoints.take(judged)
@@ -81,9 +81,9 @@ class WorkloadReporter:
             if series and series.uid == workload.uid:
                 self._store.save_series(self.source, series)
 
-    def stall_digest(self, vouched: Collection[str]) -> str | None:
+    def stall_digest(self, inherited_stalls: Collection[str]) -> str | None:
         """For the stall that stands, if one does."""
-        if self._claimed_stall and (claim := stall_digest(self._claimed_stall)) in vouched:
+        if self._claimed_stall and (claim := stall_digest(self._claimed_stall)) in inherited_stalls:
             return claim
         return stall_digest(self.verdict) if self.verdict and self.verdict.status in STALLS else None
 
@@ -95,7 +95,7 @@ class WorkloadReporter:
         return (pod.gpus if pod else 0) or len(verdict.evidence.gpu.utilization)
 
     def is_running(self) -> bool:
-        """By the kubelet's latest word, which may be newer than the verdict."""
+        """By the kubelet's latest report, which may be newer than the verdict."""
         pod = self.source.pod
         container = pod.container(self.source.settings.container) if pod else None
         return container is not None and container.running
@@ -110,7 +110,7 @@ class WorkloadReporter:
         if self.verdict:
             self._table.remove(self.verdict)
 
-    def _report(self, judged: Judgement, vouched: Collection[str]) -> None:
+    def _report(self, judged: Judgement, inherited_stalls: Collection[str]) -> None:
         # A first sample has no rates. It must not take back what was said on better evidence.
         first_look = (
             isinstance(judged.sample.readings, Readings)
@@ -119,7 +119,7 @@ class WorkloadReporter:
         )
         if first_look and self._claimed_stall:
             return
-        verdict = self._upheld(judged, vouched)
+        verdict = self._upheld(judged, inherited_stalls)
         if judged.last:
             self.ended = self._end_of(verdict)
         # A pod that ended long before this agent saw it is no news.
@@ -135,12 +135,14 @@ class WorkloadReporter:
             self._notifier.announce(verdict)
         self._notifier.publish(verdict)
 
-    def _upheld(self, judged: Judgement, vouched: Collection[str]) -> Verdict:
+    def _upheld(self, judged: Judgement, inherited_stalls: Collection[str]) -> Verdict:
         stall = self._claimed_stall
         if stall is None or isinstance(judged.sample.readings, Unreadable):
             return judged.verdict
         upheld = (
-            resume_stall(stall, judged.verdict, judged.history) if stall_digest(stall) in vouched else None
+            resume_stall(stall, judged.verdict, judged.history)
+            if stall_digest(stall) in inherited_stalls
+            else None
         )
         if upheld is None:
             self._claimed_stall = None

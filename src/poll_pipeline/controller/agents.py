@@ -18,7 +18,7 @@ from urllib.parse import quote
 from pydantic import TypeAdapter
 
 from poll_pipeline.controller.pacing import share_of_round
-from poll_pipeline.controller.pods import SeenPod
+from poll_pipeline.controller.pods import PodSummary
 from poll_pipeline.daemon.controller_key import ControllerKey
 from poll_pipeline.kube.client import ApiError, Kube
 from poll_pipeline.kube.leases import Lease, LeaseName, list_leases
@@ -38,7 +38,7 @@ _LARGEST_ANSWER = 64 << 20
 _CALLERS = 32
 _AGENTS_IN_A_ROUND = 8
 # However often a tenant rewrites an annotation, nobody is asked more often than this.
-_LEAST_PAUSE = 0.25
+_MIN_PAUSE = 0.25
 _MISSED_ANSWERS = 3
 
 
@@ -165,7 +165,7 @@ class Agents:
 
     def _about(self, pod: Pod, route: str, adapter: TypeAdapter[_AboutPod]) -> _AboutPod | None:
         """Asks the agent that the pod's annotation names. None if it is not trusted, or has none for this pod."""
-        publication = pod.publication if isinstance(pod, SeenPod) else None
+        publication = pod.publication if isinstance(pod, PodSummary) else None
         if publication is None or not self.trusts(publication.agent):
             return None
         try:
@@ -182,7 +182,7 @@ class Agents:
         self._calls[agent] = _Call(future, routine)
 
     def _is_due(self, asked_at: float, *, has_news: bool) -> bool:
-        pause = min(_LEAST_PAUSE, self._interval) if has_news else self._interval
+        pause = min(_MIN_PAUSE, self._interval) if has_news else self._interval
         return time.monotonic() - asked_at >= pause
 
     def _list(self) -> None:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from poll_pipeline.controller.pod_state import PodState
-from poll_pipeline.controller.pods import SeenPod
+from poll_pipeline.controller.pods import PodSummary
 from poll_pipeline.controller.view import FleetPod
 from poll_pipeline.engine.endings import judge_exit
 from poll_pipeline.model.pod import Json, Pod, seconds
@@ -17,7 +17,7 @@ def death_before_deletion(pod_state: PodState) -> FleetPod | None:
     record, pod, last = pod_state.record, pod_state.record.pod, pod_state.confirmed_verdict
     container = pod.container(last.workload.container)
     end = final_termination(record, container) if container else None
-    if not (container and end and isinstance(pod, SeenPod)):
+    if not (container and end and isinstance(pod, PodSummary)):
         return None
     lifecycle = lifecycle_of(record, container, end)
     if lifecycle.disruption or not (lifecycle.exit and lifecycle.exit.code):

@@ -1,4 +1,4 @@
-"""Writes the controller's word on each gang's members, where `status` reads it."""
+"""Writes the controller's verdict on each gang's members, where `status` reads it."""
 
 import time
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from poll_pipeline.publishing.published import GANG_ANNOTATION, Publication, set
 from poll_pipeline.verdict import Workload
 
 # Each round finds what is still to be written, so a long queue would only go stale.
-_MOST_WAITING = 200
+_MAX_WAITING = 200
 # The watch takes a moment to show a write, and whoever keeps undoing one must not set the pace.
 _REPEAT_AFTER_SECONDS = 10.0
 
@@ -37,7 +37,7 @@ class GangAnnotator:
         for name, entry in snapshot.entries.items():
             if entry.gone or self._done.get(name) is entry:
                 continue
-            if self.outbox.pending >= _MOST_WAITING:
+            if self.outbox.pending >= _MAX_WAITING:
                 return
             self._done[name] = entry
             if entry.spoken_for:
@@ -49,7 +49,7 @@ class GangAnnotator:
         publication = Publication(entry.verdict, self._lease)
         wanted, own = GangAnnotation.of(publication), entry.pod.publication
         written = self._written(entry)
-        # Readers drop a word that stays older than the agent's own annotation.
+        # Readers drop a verdict that stays older than the agent's own annotation.
         overtaken = written and own and written.time < own.verdict.time <= wanted.time
         if overtaken or not wanted.says_the_same(written):
             self._send(entry, publication, now)
@@ -62,7 +62,7 @@ class GangAnnotator:
         return not (written.final and entry.pod.finished)
 
     def _written(self, entry: FleetEntry) -> GangAnnotation | None:
-        return self._sent[entry.pod.uid][0] if entry.pod.uid in self._sent else entry.pod.word
+        return self._sent[entry.pod.uid][0] if entry.pod.uid in self._sent else entry.pod.gang_annotation
 
     def _send(self, entry: FleetEntry, publication: Publication | None, now: float) -> None:
         pod = entry.pod

@@ -65,13 +65,22 @@ class GangState:
 
         A tenant can write the annotation, so no node or sentence is taken, and recovery does not go by it.
         """
-        words = [state.pod.word for state in self.pod_states.values() if state.pod.word]
-        culprit = max(words, key=lambda word: word.time).culprit if words else None
-        events = frozenset(word.event for word in words if word.event)
+        annotations = [
+            state.pod.gang_annotation for state in self.pod_states.values() if state.pod.gang_annotation
+        ]
+        culprit = max(annotations, key=lambda annotation: annotation.time).culprit if annotations else None
+        events = frozenset(annotation.event for annotation in annotations if annotation.event)
         if not (culprit and events and _POD_NAME.fullmatch(culprit)):
             return None
         key = next((uid for uid, state in self.pod_states.items() if state.pod.name == culprit), culprit)
-        told = next((word.gang for word in words if word.gang and word.gang.culprit == culprit), None)
+        told = next(
+            (
+                annotation.gang
+                for annotation in annotations
+                if annotation.gang and annotation.gang.culprit == culprit
+            ),
+            None,
+        )
         rank, stacks = (told.culprit_rank, told.stacks) if told else (None, ())
         return Conclusion(Blame(key, culprit, "failed first"), events, rank, None, stacks, inherited=True)
 

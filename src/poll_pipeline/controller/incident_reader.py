@@ -17,9 +17,9 @@ from poll_pipeline.sources.background_probe import in_background
 from poll_pipeline.verdict import Evidence
 from poll_pipeline.web.source import IncidentListing
 
-_PATIENCE_SECONDS, _LEAST_PAUSE_SECONDS = 0.5, 10.0
+_PATIENCE_SECONDS, _MIN_PAUSE_SECONDS = 0.5, 10.0
 # Reading many thousands takes seconds, and may take this share of the time.
-_MOST_SHARE = 0.05
+_MAX_SHARE = 0.05
 
 
 class IncidentReader:
@@ -66,7 +66,7 @@ class IncidentReader:
         except ApiError as error:
             self._listing = self._listing._replace(problem=self._describe(error))
         finally:
-            self._due = started + max(_LEAST_PAUSE_SECONDS, (time.monotonic() - started) / _MOST_SHARE)
+            self._due = started + max(_MIN_PAUSE_SECONDS, (time.monotonic() - started) / _MAX_SHARE)
 
     def _with_bills(self, incidents: list[Incident]) -> IncidentListing:
         try:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 
 from poll_pipeline.controller.agents import LeaseListing
-from poll_pipeline.controller.pods import SeenPod
+from poll_pipeline.controller.pods import PodSummary
 from poll_pipeline.controller.view import FleetSnapshot
 from poll_pipeline.kube.client import ApiError, Kube
 from poll_pipeline.kube.leases import LeaseName
@@ -49,7 +49,7 @@ class LeaseCopier:
             if self._leading():
                 self._write_if_due(namespace, pods, listing)
 
-    def _write_if_due(self, namespace: str, pods: Sequence[SeenPod], listing: LeaseListing) -> None:
+    def _write_if_due(self, namespace: str, pods: Sequence[PodSummary], listing: LeaseListing) -> None:
         # An agent that is newer than the listing is not missing.
         agents = {
             name
@@ -76,7 +76,7 @@ class LeaseCopier:
             self._refused.add(namespace)
         self._written[namespace] = now, outline
 
-    def _copies(self, pods: Sequence[SeenPod], agents: set[str], listing: LeaseListing) -> LeaseCopies:
+    def _copies(self, pods: Sequence[PodSummary], agents: set[str], listing: LeaseListing) -> LeaseCopies:
         leases = {name: listing.leases.get(name) for name in sorted(agents)}
         # A key is made of the pod's own uid, so no annotation can ask for another tenant's steps.
         steps = (

@@ -15,7 +15,7 @@ def share_of_round(total: int, interval: float, *, least: int) -> int:
     return max(least, math.ceil(total * _SECONDS_OF_ROUTINE_IN_A_ROUND / interval))
 
 
-class OldGarbage:
+class FullGcScheduler:
     """Makes a full collection only when memory has grown. One stops every thread to walk the whole fleet.
 
     Python would make one whenever a quarter of the objects have been replaced, which is in every interval.
@@ -24,7 +24,7 @@ class OldGarbage:
     def __init__(self) -> None:
         self._least_blocks = math.inf
 
-    def take_over(self) -> None:
+    def disable_automatic(self) -> None:
         gc.set_threshold(*gc.get_threshold()[:2], _NEVER)
 
     def collect_if_grown(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from poll_pipeline.controller.agents import Agents, LeaseListing, Reply, is_about
-from poll_pipeline.controller.pods import SeenPod
+from poll_pipeline.controller.pods import PodSummary
 from poll_pipeline.controller.view import GangKey
 from poll_pipeline.kube.feed import PodRecord
 from poll_pipeline.model.pod import Pod
@@ -18,7 +18,7 @@ from poll_pipeline.verdict import ENDINGS, Status, Verdict
 
 class PodState:
     def __init__(self, record: PodRecord) -> None:
-        assert isinstance(record.pod, SeenPod)
+        assert isinstance(record.pod, PodSummary)
         self.record = record
         self.pod = record.pod
         self.name = self.pod.namespace, self.pod.name
@@ -98,7 +98,7 @@ class PodState:
 
     def update(self, agents: Agents, listing: LeaseListing, replies: Mapping[str, Reply]) -> None:
         self._looked_at = pod = self.record.pod
-        assert isinstance(pod, SeenPod)
+        assert isinstance(pod, PodSummary)
         # As a pod goes, the feed may say less of it than it did before.
         if changed := pod is not self.pod and not self.record.gone:
             if (pod.publication, pod.status, pod.membership) != (
@@ -145,7 +145,7 @@ class PodState:
             self.published = standing
 
 
-def _with_published_stacks(answer: Verdict, pod: SeenPod) -> Verdict:
+def _with_published_stacks(answer: Verdict, pod: PodSummary) -> Verdict:
     """An agent shows us no stacks, since our token must not cross the network in plain HTTP.
 
     So they come from the annotation, while it says the same. A tenant can forge them: they decide nothing.

@@ -96,11 +96,11 @@ class GangAnnotation(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class SeenPod(Pod):
+class PodSummary(Pod):
     watched: bool
     publication: Publication | None
     membership: Membership | None
-    word: GangAnnotation | None
+    gang_annotation: GangAnnotation | None
     # How many accelerators its spec asks for.
     requested_gpus: int
     # By the monotonic clock.
@@ -114,7 +114,7 @@ class SeenPod(Pod):
         return bool(self.spec.get("nodeName")) and not self.finished
 
 
-def see(raw: Json) -> SeenPod:
+def summarize_pod(raw: Json) -> PodSummary:
     whole, kept = Pod(raw), _trimmed(raw, _POD)
     kept["metadata"]["annotations"] = {
         name: value
@@ -123,13 +123,13 @@ def see(raw: Json) -> SeenPod:
     }
     status = kept.setdefault("status", {})
     status["conditions"] = [c for c in status.get("conditions", ()) if c["type"] == "DisruptionTarget"]
-    word = read_publication(whole, GANG_ANNOTATION)
-    return SeenPod(
+    gang_annotation = read_publication(whole, GANG_ANNOTATION)
+    return PodSummary(
         kept,
         watched=is_watched(whole),
         publication=read_publication(whole),
         membership=membership_of(whole),
-        word=GangAnnotation.of(word) if word else None,
+        gang_annotation=GangAnnotation.of(gang_annotation) if gang_annotation else None,
         requested_gpus=whole.gpus,
         seen_at=time.monotonic(),
         program=_program(whole),

@@ -171,16 +171,16 @@ class FleetReconciler:
         shown = self._entries.get(pod_state.name)
         if pod_state.record.gone and shown and shown.pod.uid != pod.uid:
             return
-        word = gang.verdict_on(pod_state) if gang else None
+        gang_verdict = gang.verdict_on(pod_state) if gang else None
         is_gang = (gang and gang.verdict) or (pod.membership and pod.membership.certain)
         unheard = pod_state.agent in self._listing.leases and not (pod_state.answer or pod.finished)
         self._entries[pod_state.name] = FleetEntry(
             pod,
-            verdict=word or pod_state.served_verdict(),
-            claim=word or pod_state.answer or pod_state.published,
+            verdict=gang_verdict or pod_state.served_verdict(),
+            claim=gang_verdict or pod_state.answer or pod_state.published,
             confirmed=pod_state.confirmed,
             gang=pod_state.gang if is_gang else None,
-            spoken_for=word is not None,
+            spoken_for=gang_verdict is not None,
             pending=pod_state.pending or (gang is not None and gang.undecided),
             gone=pod_state.record.gone,
             lost=pod_state.agent if unheard and not self._listing.is_live(pod_state.agent) else None,

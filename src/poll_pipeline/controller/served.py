@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from http import HTTPStatus
 
 from poll_pipeline.controller.incident_reader import IncidentReader
-from poll_pipeline.controller.pods import SeenPod
+from poll_pipeline.controller.pods import PodSummary
 from poll_pipeline.controller.present_verdicts import PresentVerdicts
 from poll_pipeline.controller.reconciler import FleetReconciler
 from poll_pipeline.controller.view import FleetEntry
@@ -112,7 +112,7 @@ def _replaced(entries: Collection[FleetEntry]) -> set[str]:
     return {pod.uid for pod in failed if pod.was_replaced_by(newest[_seat(pod)])}
 
 
-def _seat(pod: SeenPod) -> tuple[str | None, ...]:
+def _seat(pod: PodSummary) -> tuple[str | None, ...]:
     return pod.namespace, pod.job_name, pod.membership.rank if pod.membership else None
 
 

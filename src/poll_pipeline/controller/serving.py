@@ -11,8 +11,8 @@ from poll_pipeline.controller.election import Election
 from poll_pipeline.controller.incident_reader import IncidentReader
 from poll_pipeline.controller.loop import Controller
 from poll_pipeline.controller.metrics import FleetCollector
-from poll_pipeline.controller.pacing import OldGarbage
-from poll_pipeline.controller.pods import see
+from poll_pipeline.controller.pacing import FullGcScheduler
+from poll_pipeline.controller.pods import summarize_pod
 from poll_pipeline.controller.served import ServedFleet
 from poll_pipeline.controller.view import LeaderTaskFactory, TaskContext
 from poll_pipeline.daemon.access import Gatekeeper
@@ -79,8 +79,8 @@ def serve_controller(
         address, Routes(fleet, registry, controller.healthy, controller.ready, gatekeeper, page=page)
     )
     _log.info("listening", extra=identity | {"port": server.port})
-    garbage = OldGarbage()
-    garbage.take_over()
+    garbage = FullGcScheduler()
+    garbage.disable_automatic()
     controller.start()
     while not termination.wait(_GARBAGE_SECONDS):
         garbage.collect_if_grown()
@@ -95,4 +95,4 @@ def _open_feed(kube: Kube, scope: str | None, selector: str) -> PodFeed:
     except ApiError as error:
         if error.is_refusal:
             raise UsageError(f"cannot list the pods: {error}") from None
-    return PodFeed(kube, scope, labels=selector, keep=see)
+    return PodFeed(kube, scope, labels=selector, keep=summarize_pod)

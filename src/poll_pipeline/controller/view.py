@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry
 
-from poll_pipeline.controller.pods import SeenPod
+from poll_pipeline.controller.pods import PodSummary
 from poll_pipeline.gangs import GangVerdict
 from poll_pipeline.kube.client import Kube
 from poll_pipeline.model.pod import Pod
@@ -17,7 +17,7 @@ from poll_pipeline.recovery.decisions import Decision
 from poll_pipeline.settings import Settings
 from poll_pipeline.verdict import Status, Verdict
 
-_MOST_DECISIONS = 5000
+_MAX_DECISIONS = 5000
 
 
 class GangKey(NamedTuple):
@@ -27,7 +27,7 @@ class GangKey(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class FleetPod:
-    pod: SeenPod
+    pod: PodSummary
     # The agent's own answer, as the gang's rules have it; or else what is published, by the lost-agent rule.
     verdict: Verdict
     # The verdict came from the agent itself, and is on the pod's present container.
@@ -74,7 +74,7 @@ class TaskContext:
     # A task adds its own, so that they show in the metrics and are flushed at exit.
     outboxes: list[Outbox] = field(default_factory=list)
     # Recovery adds its decisions, and the task that keeps incidents takes them.
-    decisions: deque[DecisionReport] = field(default_factory=lambda: deque(maxlen=_MOST_DECISIONS))
+    decisions: deque[DecisionReport] = field(default_factory=lambda: deque(maxlen=_MAX_DECISIONS))
     # Asks the agent of a `FleetPod.pod` for its signals over time, and waits up to the probe timeout.
     series: Callable[[Pod], Series | None] = lambda _: None
     # Of the pods that are watched.
@@ -92,7 +92,7 @@ PodName = tuple[str, str]
 
 
 class FleetEntry(NamedTuple):
-    pod: SeenPod
+    pod: PodSummary
     # What is served.
     verdict: Verdict
     # What tasks are given, which may be an annotation's bare claim.

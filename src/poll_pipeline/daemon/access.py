@@ -20,7 +20,7 @@ Review = Callable[[str, str | None, str | None], bool]
 _log = logging.getLogger(__name__)
 _WHO_MAY_LOOK = "This needs a port-forward, or a bearer token that the API server confirms may get the pods."
 _LONGEST_NAME = 253
-_KEPT_SECONDS, _MOST_KEPT = 10.0, 1024
+_KEPT_SECONDS, _MAX_KEPT = 10.0, 1024
 _REVIEWS_AT_ONCE, _TURN_SECONDS = 4, 2.0
 # One request for a whole fleet's verdicts must not become thousands to the API server.
 _REVIEWS_PER_REQUEST = 32
@@ -54,7 +54,7 @@ class Gatekeeper:
         self.closes_verdicts = close_verdicts
         self._from_controller = from_controller
         self._review = review
-        self._recent: RecentResults[Admission] = RecentResults(kept_seconds, _MOST_KEPT)
+        self._recent: RecentResults[Admission] = RecentResults(kept_seconds, _MAX_KEPT)
         self._turns = threading.BoundedSemaphore(_REVIEWS_AT_ONCE)
         self._next_warning = 0.0
 

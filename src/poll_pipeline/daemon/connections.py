@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 # The head holds a bearer token of up to 16 kB.
 _LONGEST_LINE, _LARGEST_HEAD = 4 << 10, 32 << 10
 _HEAD_SECONDS, _SEND_SECONDS, _LINGER_SECONDS = 10.0, 60.0, 1.0
-_MOST_CONNECTIONS, _MOST_UNSENT_BYTES = 256, 32 << 20
+_MAX_CONNECTIONS, _MAX_UNSENT_BYTES = 256, 32 << 20
 _LINGER_READS = 8
 _REQUEST_LINE = re.compile(rb"([A-Z]+) ([!-~\x80-\xff]+) HTTP/1\.[01]\r?")
 _BLANK_LINE = re.compile(rb"\n\r?\n")
@@ -50,7 +50,7 @@ class ConnectionTable:
             task = asyncio.create_task(self._serve(connection, client))
             self._clients[task] = client
             task.add_done_callback(lambda ended: self._clients.pop(ended, None))
-            self._shed(lambda _: 1, _MOST_CONNECTIONS)
+            self._shed(lambda _: 1, _MAX_CONNECTIONS)
             # An accept that need not wait does not give the others a turn.
             await asyncio.sleep(0)
 
@@ -75,7 +75,7 @@ class ConnectionTable:
             except HttpError as refusal:
                 answer = refusal.answer
             client.unsent = len(answer.body)
-            self._shed(lambda each: each.unsent, _MOST_UNSENT_BYTES)
+            self._shed(lambda each: each.unsent, _MAX_UNSENT_BYTES)
             async with asyncio.timeout(_SEND_SECONDS):
                 await _send(connection, answer)
             await _linger(connection)

@@ -118,7 +118,7 @@ class HttpServer:
                 asyncio.run(self._serve())
 
     async def _serve(self) -> None:
-        # Callers who may have to wait for the API server's word hold up no scrape and no controller.
+        # Callers who may have to wait for the API server's answer hold up no scrape and no controller.
         by_scheme = {"Bearer": _Workers(2 * _THREADS), KEY_SCHEME: _Workers(_THREADS)}
         anonymous = _Workers(_THREADS)
 

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from poll_pipeline.controller.incidents.ledger import Ledger
-from poll_pipeline.controller.pods import SeenPod, see
+from poll_pipeline.controller.pods import PodSummary, summarize_pod
 from poll_pipeline.controller.view import FleetPod, GangKey
 from poll_pipeline.daemon.access import Admission, Gatekeeper
 from poll_pipeline.daemon.http import HttpServer, parse_listen
@@ -96,7 +96,7 @@ class DemoFleet:
                 entry.incident, entry.series_of = replace(entry.incident, series=series), uid
 
 
-def _as_pod(name: str, gang: str | None, verdict: Verdict) -> SeenPod:
+def _as_pod(name: str, gang: str | None, verdict: Verdict) -> PodSummary:
     """What a kubelet would report of the process."""
     dead = verdict.status is Status.DEAD
     end = {
@@ -105,7 +105,7 @@ def _as_pod(name: str, gang: str | None, verdict: Verdict) -> SeenPod:
     }
     container = {"name": "main", "state": {"terminated": end} if dead else {"running": {}}}
     labels = {GANG_LABEL: gang} if gang else {}
-    return see(
+    return summarize_pod(
         {
             "metadata": {"namespace": _NAMESPACE, "name": name, "uid": name, "labels": labels},
             "spec": {"nodeName": "localhost", "containers": [{"name": "main"}]},

@@ -161,7 +161,7 @@ def _output_is_held_back(judgement: Judgement) -> bool:
     )
 
 
-_MOST_PROCESSES = 16
+_MAX_PROCESSES = 16
 
 
 class OutputSetup(NamedTuple):
@@ -171,7 +171,7 @@ class OutputSetup(NamedTuple):
 
 
 def read_output_setup(proc: Proc, readings: Readings) -> OutputSetup:
-    pids = [p.pid for p in readings.processes if p.role is Role.WORK and not p.ended][:_MOST_PROCESSES]
+    pids = [p.pid for p in readings.processes if p.role is Role.WORK and not p.ended][:_MAX_PROCESSES]
     links = proc.descriptors([str(pid) for pid in pids], (1, 2))
     streams = {int(pid): targets for pid, targets in links.items() if isinstance(targets, dict)}
     kept = [pid for pid, targets in streams.items() if _is_pipe(out := targets.get(1, "")) or is_file(out)]

@@ -11,7 +11,7 @@ from poll_pipeline.publishing.published import read_publication
 from poll_pipeline.util.formatting import count
 from poll_pipeline.verdict import Blindness, Verdict
 
-_MOST_NAMES = 3
+_MAX_NAMES = 3
 
 
 def diagnose_release(release: Release) -> list[SignalNote]:
@@ -129,7 +129,7 @@ def _latest_verdicts(release: Release) -> list[Verdict]:
 
 
 def some(names: Collection[str]) -> str:
-    shown, more = ", ".join(sorted(names)[:_MOST_NAMES]), len(names) - _MOST_NAMES
+    shown, more = ", ".join(sorted(names)[:_MAX_NAMES]), len(names) - _MAX_NAMES
     return f"{shown} and {more:,} more" if more > 0 else shown
 
 

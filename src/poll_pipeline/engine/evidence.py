@@ -12,7 +12,7 @@ from poll_pipeline.model.sample import Detail, Readings, Socket, Unreadable
 from poll_pipeline.verdict import Blindness, Evidence, Signal, SocketEvidence
 
 # A verdict must fit in an annotation and on a screen, and a job can hold thousands of sockets.
-_MOST_SOCKETS = 10
+_MAX_SOCKETS = 10
 
 
 def gather_evidence(history: History, readings: Readings, finding: Finding) -> Evidence:
@@ -50,7 +50,7 @@ def _telling_sockets(detail: Detail, blamed: Socket | None) -> tuple[SocketEvide
     if isinstance(detail.sockets, Unreadable):
         return ()
     ranked = heapq.nsmallest(
-        _MOST_SOCKETS, detail.sockets, key=lambda s: (s != blamed, s.inside, not (s.rx_queue or s.tx_queue))
+        _MAX_SOCKETS, detail.sockets, key=lambda s: (s != blamed, s.inside, not (s.rx_queue or s.tx_queue))
     )
     # One that may lead to a rank elsewhere keeps a gang from being called hung, so it is never left out.
     to_peers = (s for s in detail.sockets if not s.own and s.peer_port >= LOWEST_PEER_PORT)

@@ -131,13 +131,13 @@ class History(Tracks):
         """
         needs_threads = self.cpu.only_runnable or self.io.only_answered or self.main_ended or self.spin.since
         needs_threads = needs_threads or self.gpu_waits.since
-        # Bytes alone, or a little CPU, may be a hum. Only sockets, open files and threads can tell.
-        may_hum = {
+        # Bytes alone, or a little CPU, may be background activity. Only sockets, open files and threads can tell.
+        may_be_background = {
             Signal.IO: True,
             Signal.NETWORK: self.network.has_company,
             Signal.CPU: Link.OWN in self.network.links and self.cpu.is_slight(settings),
         }
-        doubtful = all(may_hum.get(track.signal) for track in self.advancing)
+        doubtful = all(may_be_background.get(track.signal) for track in self.advancing)
         if self.clues.read_at is None or doubtful or needs_threads:
             return -math.inf
         return self.clues.read_at + spans.detail(self.window(settings))

@@ -1,4 +1,4 @@
-"""Sorts a tick's socket traffic into what goes somewhere, and the hum that a hung job keeps up too.
+"""Sorts a tick's socket traffic into what goes somewhere, and the background traffic that a hung job keeps up too.
 
 A connection that the job made to an outsider always counts. One among its own processes or with its gang
 counts from half the floor. One that it accepted counts if that much comes in, since its answers may be to scrapes.
@@ -19,7 +19,7 @@ BULK = 128
 class SocketFlows:
     progress: Traffic
     # Heartbeats among the job's own processes and ranks, and its answers to scrapes and probes.
-    hum: Traffic
+    background: Traffic
     # That of the processes that never count.
     ignored: Traffic
     # It has called somebody new.
@@ -32,7 +32,7 @@ def socket_flows(
     """`floor_bytes` is what the network's floor comes to over this tick."""
     if before is None or isinstance(network.sockets, Unreadable):
         return None
-    progress, hum, ignored, dialled = [0, 0], [0, 0], [0, 0], False
+    progress, background, ignored, dialled = [0, 0], [0, 0], [0, 0], False
     for socket in network.sockets:
         last = before.get(socket.inode, (0, 0))
         received, sent = max(0, socket.received - last[0]), max(0, socket.acknowledged - last[1])
@@ -41,13 +41,13 @@ def socket_flows(
         if not socket.counted:
             total = ignored
         elif socket.link is Link.OWN or socket.peer_address in gang:
-            total = progress if max(received, sent) >= _WORK_ON_ONE_SOCKET * floor_bytes else hum
+            total = progress if max(received, sent) >= _WORK_ON_ONE_SOCKET * floor_bytes else background
         elif socket.link is Link.ACCEPTED:
-            total = progress if received >= _WORK_ON_ONE_SOCKET * floor_bytes else hum
+            total = progress if received >= _WORK_ON_ONE_SOCKET * floor_bytes else background
         else:
             total, dialled = progress, dialled or socket.inode not in before
         total[0] += received
         total[1] += sent
-    if max(hum) >= BULK * floor_bytes:
-        progress, hum = [progress[0] + hum[0], progress[1] + hum[1]], [0, 0]
-    return SocketFlows(Traffic(*progress), Traffic(*hum), Traffic(*ignored), dialled)
+    if max(background) >= BULK * floor_bytes:
+        progress, background = [progress[0] + background[0], progress[1] + background[1]], [0, 0]
+    return SocketFlows(Traffic(*progress), Traffic(*background), Traffic(*ignored), dialled)

@@ -13,7 +13,7 @@ from poll_pipeline.verdict import Signal, SignalState
 # In seconds, on a machine whose cores are all taken by ranks that spin.
 _SLOWEST_BURST = 15.0
 # A healthy loop that does little but all-reduce has a few in a hundred of its samples in other code.
-_LEAST_SAMPLES, _LEAST_OF_A_THREAD = 400, 8
+_MIN_SAMPLES, _MIN_OF_A_THREAD = 400, 8
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -80,7 +80,7 @@ class Spin:
         since = burst.clock if self.since is None else self.since
         counts = {tid: self.counts.get(tid, 0) + count for tid, count in burst.counts.items()}
         samples = self.samples + sum(burst.counts.values())
-        enough = samples >= _LEAST_SAMPLES and min(counts.values(), default=0) >= _LEAST_OF_A_THREAD
+        enough = samples >= _MIN_SAMPLES and min(counts.values(), default=0) >= _MIN_OF_A_THREAD
         # A thread may have become starved since the burst was planned, so it has until the next to be in one.
         unsampled = starved - counts.keys()
         if not unsampled.isdisjoint(self.unsampled):

@@ -10,7 +10,7 @@ from enum import StrEnum
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from poll_pipeline.model.stacks import MOST_FRAMES, Explanation, describe_stacks, merge_stacks
+from poll_pipeline.model.stacks import MAX_FRAMES, Explanation, describe_stacks, merge_stacks
 from poll_pipeline.terminal.stacks import render_stacks
 from poll_pipeline.util.formatting import count, describe_duration, printable
 from poll_pipeline.verdict import Stack
@@ -67,7 +67,7 @@ def _stacks(accounts: Sequence[Account]) -> Iterator[RenderableType]:
     for group in ([a for a in shown if not a.published], [a for a in shown if a.published]):
         if group:
             yield Text(printable(f"{_subject(group)}, {_when(group)}"), "bold")
-            yield from (render_stacks([stack], MOST_FRAMES, nodes) for stack in _merged(group, names))
+            yield from (render_stacks([stack], MAX_FRAMES, nodes) for stack in _merged(group, names))
 
 
 def _when(accounts: Sequence[Account]) -> str:

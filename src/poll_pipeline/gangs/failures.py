@@ -20,7 +20,7 @@ from poll_pipeline.verdict import FailureKind, SignalState, Status
 
 _SIGABRT, _SIGPIPE, _SIGTERM = 6, 13, 15
 # A controller may replace crashing pods for ever, and only the first falls say who began it.
-_MOST_FAILURES = 4096
+_MAX_FAILURES = 4096
 
 
 def died_violently(track: MemberHistory) -> bool:
@@ -54,7 +54,7 @@ def count_failures(history: GangHistory, slack: float) -> GangHistory:
         ):
             # A Job keeps its failed pods, so this one may have died days ago.
             tracks[key] = replace(track, left_behind=True)
-        elif track.fresh and _fell(track) and key not in failures and len(failures) < _MOST_FAILURES:
+        elif track.fresh and _fell(track) and key not in failures and len(failures) < _MAX_FAILURES:
             failures[key] = MemberFailure(track, _timed_out(track, live, slack))
         elif key in failures and _tells_more(track, failures[key].track):
             first = failures[key].track

@@ -14,7 +14,7 @@ GANG_LABEL = "poll-pipeline/gang"
 _JOB_INDEX = "batch.kubernetes.io/job-completion-index"
 # Multus lists a pod's further networks here, and collectives often run over those.
 _NETWORK_STATUS = "k8s.v1.cni.cncf.io/network-status"
-_MOST_ADDRESSES = 32
+_MAX_ADDRESSES = 32
 _KAI_GROUP = "pod-group-name"
 # From 0.18 Kueue writes this as an annotation, and prefers that to the label.
 _KUEUE_GROUP = "kueue.x-k8s.io/pod-group-name"
@@ -108,7 +108,7 @@ def addresses_of(pod: Pod) -> tuple[str, ...]:
         networks = json.loads(pod.annotations.get(_NETWORK_STATUS, "[]"))
         found += [address for network in networks for address in network.get("ips", ())]
     addresses = []
-    for text in found[:_MOST_ADDRESSES]:
+    for text in found[:_MAX_ADDRESSES]:
         with suppress(ValueError):
             addresses.append(str(ipaddress.ip_address(str(text))))
     return tuple(dict.fromkeys(addresses))

@@ -13,11 +13,11 @@ from poll_pipeline.model.stacks import describe_stack
 from poll_pipeline.verdict import Advisory, Frame, Verdict
 
 # A rank at half speed is twice as busy as its peers.
-_LEAST_RATIO = 1.6
+_MIN_RATIO = 1.6
 # Beyond this the others are no peers in the same steps, but a launcher, or ranks that wait out an evaluation.
-_MOST_RATIO = 12.0
+_MAX_RATIO = 12.0
 # A tick in the lead adds one to a member's lag. It drains slowly, so a short recovery does not end the warning.
-_RAISED_AT, _CLEARED_AT, _MOST_LAG, _DRAIN = 4.0, 1.5, 6.0, 0.25
+_RAISED_AT, _CLEARED_AT, _MAX_LAG, _DRAIN = 4.0, 1.5, 6.0, 0.25
 # In ticks. A restarted rank is slow while it fills its caches.
 _WARM_UP = 8
 # Shares of the time in a collective. At half speed the others wait for half of it, and ten readings show that roughly.
@@ -79,7 +79,7 @@ def _in_the_lead(tracks: Sequence[MemberHistory]) -> tuple[MemberHistory, str] |
     for measure, least in ((_cores, 0.05), (_gpu_share, 0.2)):
         if found := _leader(tracks, measure):
             track, most, second = found
-            if most >= least and _LEAST_RATIO * second <= most <= _MOST_RATIO * second:
+            if most >= least and _MIN_RATIO * second <= most <= _MAX_RATIO * second:
                 return track, f"it stays {most / second:.1f} times as busy as any peer"
     if found := _leader(tracks, lambda verdict: verdict.evidence.cpu.starved):
         track, most, second = found
@@ -101,9 +101,9 @@ def follow_stragglers(history: GangHistory) -> GangHistory:
         if not is_live(track.verdict) or (track.age is not None and track.age < _WARM_UP):
             lag = 0.0
         elif awaited:
-            lag = _MOST_LAG if track is awaited else 0.0
+            lag = _MAX_LAG if track is awaited else 0.0
         elif track is leader:
-            lag = min(track.lag + 1, _MOST_LAG)
+            lag = min(track.lag + 1, _MAX_LAG)
         else:
             # Ticks are not in step, so in a job that works in bursts the members take turns to lead.
             lag = max(track.lag - (1 if leader else _DRAIN), 0.0)

@@ -9,13 +9,13 @@ from poll_pipeline.model.reasons import Reason, Trait, has_trait
 from poll_pipeline.util.formatting import describe_duration
 from poll_pipeline.verdict import Confidence, Status, Verdict
 
-# In slacks. A slow probe must not turn a gang `stalled`, and a lost agent must not vouch for it for ever.
+# In slacks. A slow probe must not turn a gang `stalled`, and a lost agent must not keep it `running` for ever.
 _STALE_AFTER = 20
 
 
 def latest_worker(history: GangHistory, now: float, slack: float) -> MemberHistory | None:
     """The member that worked last, of those that are still `running` by their own window."""
-    workers = [track for track in history.tracks.values() if _vouches(track, now - _STALE_AFTER * slack)]
+    workers = [track for track in history.tracks.values() if _is_working(track, now - _STALE_AFTER * slack)]
     return max(workers, key=lambda track: (advances(track.verdict), track.quiet_since), default=None)
 
 
@@ -52,7 +52,7 @@ def as_waiting(verdict: Verdict, worker: MemberHistory) -> Verdict:
     )
 
 
-def _vouches(track: MemberHistory, stale_before: float) -> bool:
+def _is_working(track: MemberHistory, stale_before: float) -> bool:
     if has_trait(track.verdict.reason, Trait.OUT_OF_SIGHT):
         return track.worked_at is not None and track.worked_at >= stale_before
     return track.seen_at >= stale_before and (advances(track.verdict) or _pauses(track.verdict))

@@ -10,7 +10,7 @@ _NAME = "poll-pipeline-controller-keys"
 _LABEL = "poll-pipeline/controller-keys"
 _PREFIX = "poll-pipeline/key-"
 # A controller that keeps restarting must not fill the Lease. One whose key is pushed out adds it again.
-_MOST_KEYS = 32
+_MAX_KEYS = 32
 
 
 def read_key_hashes(kube: Kube, namespace: str) -> dict[str, float]:
@@ -28,7 +28,7 @@ def read_key_hashes(kube: Kube, namespace: str) -> dict[str, float]:
 def add_key_hash(kube: Kube, namespace: str, key_hash: str, good_until: float) -> None:
     """Each key has an annotation of its own, so replicas that write at once lose nothing."""
     known = read_key_hashes(kube, namespace)
-    newest = sorted(known, key=known.__getitem__)[-_MOST_KEYS + 1 :]
+    newest = sorted(known, key=known.__getitem__)[-_MAX_KEYS + 1 :]
     stale = {_PREFIX + old: None for old in known if old not in newest or known[old] < time.time()}
     metadata = {"name": _NAME, "labels": {_LABEL: "true"}}
     if not known:

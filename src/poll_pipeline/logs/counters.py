@@ -34,7 +34,7 @@ class Counter(NamedTuple):
 
     @property
     def keeps_rising(self) -> bool:
-        """Words vouch for a counter. A number without them has to show it."""
+        """A number labelled as a step is a counter at once. One without a label must first be seen to rise."""
         if self.kind in (CounterKind.OTHER, CounterKind.NUMBERED):
             return self.rises > _RISES_TO_A_FALL * self.falls
         return self.rises + self.restarts > 0

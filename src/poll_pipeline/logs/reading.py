@@ -151,7 +151,7 @@ class _AlikeLines:
         return int(min(min(periods, default=math.inf) / 3, self._last * 5 / 8)) if rises else 1
 
     def _named(self, place: int) -> list[_Value]:
-        """The values of the line's counters that have a word to vouch for them."""
+        """The values of the line's counters that are labelled as steps."""
         if place not in self._values:
             number = self._numbers[place]
             found = _points(number, self._digest, split_line(self._lines[number]))

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from poll_pipeline.verdict import Progress, Signal, SignalState, Verdict
 
-MOST_POINTS = 120
+MAX_POINTS = 120
 _WINDOWS = 3
 # These signals' value is an age in seconds, and their floor is the window: a limit to stay under.
 AGES = frozenset({Signal.LOGS, Signal.OUTPUTS})
@@ -45,8 +45,8 @@ class Series:
         columns = [column for t in self.traces for column in (t.values, t.floors, t.states)]
         if self.step_rates or self.usual_step_rates:
             columns += self.step_rates, self.usual_step_rates
-        if len(self.times) > MOST_POINTS or any(len(column) != len(self.times) for column in columns):
-            raise ValueError(f"a series has at most {MOST_POINTS} times, and each trace an item for each")
+        if len(self.times) > MAX_POINTS or any(len(column) != len(self.times) for column in columns):
+            raise ValueError(f"a series has at most {MAX_POINTS} times, and each trace an item for each")
 
 
 class Floors(Protocol):
@@ -143,7 +143,7 @@ class SeriesRecorder:
             oldest = now - max(_WINDOWS * window, (verdict.quiet_seconds or 0) + window)
             while self._times[0] < oldest:
                 del self._times[0], self._points[0]
-        if len(self._times) > MOST_POINTS:
+        if len(self._times) > MAX_POINTS:
             self._join_the_closest()
 
     def series(self, settings: Floors) -> Series:

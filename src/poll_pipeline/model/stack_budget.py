@@ -3,14 +3,14 @@
 import json
 from dataclasses import asdict
 
-from poll_pipeline.model.stacks import MOST_FRAMES, MOST_STACKS, with_stacks_cut
+from poll_pipeline.model.stacks import MAX_FRAMES, MAX_STACKS, with_stacks_cut
 from poll_pipeline.verdict import Verdict
 
 # Stacks, and frames in each. Depth goes first, since the user's own frame is always kept.
 _CUTS = (
-    (MOST_STACKS, MOST_FRAMES),
-    (MOST_STACKS, 8),
-    (MOST_STACKS, 4),
+    (MAX_STACKS, MAX_FRAMES),
+    (MAX_STACKS, 8),
+    (MAX_STACKS, 4),
     (4, 4),
     (3, 3),
     (2, 2),

@@ -10,8 +10,8 @@ from poll_pipeline.util.formatting import count
 from poll_pipeline.verdict import Frame, Stack, Verdict, Workload
 
 _T = TypeVar("_T", int, str)
-MOST_STACKS, MOST_FRAMES = 8, 16
-_MOST_RANKS, _MOST_NAMES = 256, 8
+MAX_STACKS, MAX_FRAMES = 8, 16
+_MAX_RANKS, _MAX_NAMES = 256, 8
 
 
 class WaitsFor(StrEnum):
@@ -84,15 +84,15 @@ def merge_stacks(stacks: Iterable[Stack]) -> tuple[Stack, ...]:
         replace(
             group[0],
             count=sum(stack.count for stack in group),
-            ranks=_union((stack.ranks for stack in group), _MOST_RANKS),
+            ranks=_union((stack.ranks for stack in group), _MAX_RANKS),
             more_ranks=_ranks_left_out(group),
-            processes=_union((stack.processes for stack in group), _MOST_NAMES),
-            pids=_union((stack.pids for stack in group), _MOST_NAMES),
-            pods=_union((stack.pods for stack in group), _MOST_NAMES),
+            processes=_union((stack.processes for stack in group), _MAX_NAMES),
+            pids=_union((stack.pids for stack in group), _MAX_NAMES),
+            pods=_union((stack.pods for stack in group), _MAX_NAMES),
         )
         for group in alike.values()
     )
-    return tuple(sorted(merged, key=_oddness)[:MOST_STACKS])
+    return tuple(sorted(merged, key=_oddness)[:MAX_STACKS])
 
 
 def _union(groups: Iterable[tuple[_T, ...]], most: int) -> tuple[_T, ...]:
@@ -101,7 +101,7 @@ def _union(groups: Iterable[tuple[_T, ...]], most: int) -> tuple[_T, ...]:
 
 def _ranks_left_out(group: Sequence[Stack]) -> int:
     listed = len({rank for stack in group for rank in stack.ranks})
-    return max(0, listed - _MOST_RANKS) + sum(stack.more_ranks for stack in group)
+    return max(0, listed - _MAX_RANKS) + sum(stack.more_ranks for stack in group)
 
 
 def _oddness(stack: Stack) -> tuple[bool, int, int, bool, int, tuple[int, ...]]:
@@ -124,7 +124,7 @@ def shortened(frames: Sequence[Frame], most: int) -> tuple[Frame, ...]:
     return (*frames[: most - len(own)], *own)[:most]
 
 
-def with_stacks_cut(verdict: Verdict, stacks: int, frames: int = MOST_FRAMES) -> Verdict:
+def with_stacks_cut(verdict: Verdict, stacks: int, frames: int = MAX_FRAMES) -> Verdict:
     """With at most that many stacks of that many frames, in its evidence and in its gang."""
 
     def cut(whole: tuple[Stack, ...]) -> tuple[Stack, ...]:

@@ -15,7 +15,7 @@ from poll_pipeline.util.patterns import compiled_for_lines
 
 # Progress is sought from the end, a block at a time, so that a flood of matches costs no more than a few.
 _BLOCK = 8 << 10
-_MOST_MATCHES = 1000
+_MAX_MATCHES = 1000
 # Longer runs of digits are identifiers, and would not survive as a metric's value.
 _INTEGER = re.compile(r"-?(?:[0-9]{1,15}|[0-9]{1,3}(?:[,_][0-9]{3}){1,4})")
 _DECIMAL = re.compile(r"-?[0-9]{0,15}\.?[0-9]{1,17}(?:[eE][-+]?[0-9]{1,3})?")
@@ -103,7 +103,7 @@ def _first_failure(text: str, patterns: Sequence[str]) -> FailureRule | None:
 def _with_progress(found: RuleMatches, pattern: Any, text: str) -> RuleMatches:
     values: dict[int, None] = {}
     step, recurred = None, False
-    for match in itertools.islice(_newest_first(pattern, text), _MOST_MATCHES):
+    for match in itertools.islice(_newest_first(pattern, text), _MAX_MATCHES):
         groups = [group for group in match.groups() if group is not None]
         recurred |= not groups
         if groups:

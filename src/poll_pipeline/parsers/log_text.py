@@ -8,8 +8,8 @@ from typing import NamedTuple
 from poll_pipeline.settings import Settings
 from poll_pipeline.util.patterns import compiled
 
-_MOST_LINES = 1000
-_MOST_DIGESTS = 256
+_MAX_LINES = 1000
+_MAX_DIGESTS = 256
 _LONGEST_LINE = 1000
 
 _COLOURS = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))")
@@ -68,8 +68,8 @@ def digest_lines(lines: Iterable[str], settings: Settings) -> Digested:
     """The digests of the newest distinct lines, oldest first, and the last phase that any line declares."""
     newest_first = list(dict.fromkeys(reversed(list(lines))))
     digests: dict[int, None] = {}
-    for line in newest_first[:_MOST_LINES]:
-        if len(digests) < _MOST_DIGESTS and not is_ignored(line, settings):
+    for line in newest_first[:_MAX_LINES]:
+        if len(digests) < _MAX_DIGESTS and not is_ignored(line, settings):
             digests[zlib.crc32(without_noise(line).encode())] = None
     declared = compiled(settings.phase_pattern).search("\n".join(newest_first)) if newest_first else None
     # The name goes into verdicts and metrics, so it is held to what is safe there, whatever the pattern.

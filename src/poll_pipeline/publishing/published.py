@@ -43,7 +43,7 @@ from poll_pipeline.verdict import (
 )
 
 VERDICT_ANNOTATION = f"{ANNOTATION_PREFIX}verdict"
-# The controller's word on a gang's member. It has the same form, and names the controller's Lease.
+# The controller's verdict on a gang's member. It has the same form, and names the controller's Lease.
 GANG_ANNOTATION = f"{ANNOTATION_PREFIX}gang-verdict"
 WATCH_LABEL = f"{ANNOTATION_PREFIX}watch"
 _READERS = 8
@@ -146,13 +146,15 @@ def _doubted(
 
 
 def standing_gang_verdict(
-    word: Publication | None, lease: Lease | ApiError | None, own: Publication | None, now: float
+    gang_annotation: Publication | None, lease: Lease | ApiError | None, own: Publication | None, now: float
 ) -> Verdict | None:
     """The controller's verdict on a gang's member, if it holds. `own` is what the pod's agent published."""
-    if word is None or not isinstance(lease, Lease) or lease.expires < now:
+    if gang_annotation is None or not isinstance(lease, Lease) or lease.expires < now:
         return None
-    outdated = own and word.verdict.time.timestamp() < own.verdict.time.timestamp() < now - _LONGEST_LAG
-    return None if outdated else word.verdict
+    outdated = (
+        own and gang_annotation.verdict.time.timestamp() < own.verdict.time.timestamp() < now - _LONGEST_LAG
+    )
+    return None if outdated else gang_annotation.verdict
 
 
 def is_watched(pod: Pod) -> bool:
@@ -175,13 +177,18 @@ def standing_verdicts(kube: Kube, pods: Iterable[Pod]) -> list[Verdict]:
 
 
 def _standing(kube: Kube, leases: LeaseReader, now: float, pod: Pod) -> Verdict | None:
-    own, word = read_publication(pod), read_publication(pod, GANG_ANNOTATION)
+    own, gang_annotation = read_publication(pod), read_publication(pod, GANG_ANNOTATION)
     if own is None and (sidecar := find_sidecar(pod)):
         return _standing_by_sidecar(kube, pod, sidecar, now)
     if own and _has_left(pod, own.verdict):
         return None
     lease = leases.read(own.agent, pod.namespace) if own else None
-    in_gang = standing_gang_verdict(word, leases.read(word.agent, pod.namespace) if word else None, own, now)
+    in_gang = standing_gang_verdict(
+        gang_annotation,
+        leases.read(gang_annotation.agent, pod.namespace) if gang_annotation else None,
+        own,
+        now,
+    )
     return with_latest_step(in_gang or standing_verdict(pod, own, lease, now), lease, now)
 
 
@@ -216,17 +223,19 @@ def read_sidecar(kube: Kube, pod: Pod, sidecar: Container) -> Verdict | None:
 
 
 def confirmed_stall(kube: Kube, pod: Pod) -> Verdict | None:
-    """The stall on the pod, if a live agent's Lease vouches for it, and its gang's verdict does not excuse it.
+    """The stall on the pod, if a live agent's Lease confirms it, and its gang's verdict does not excuse it.
 
-    The Lease vouches only for the fields of `stall_digest`.
+    The Lease confirms only the fields of `stall_digest`.
     """
     if (own := read_publication(pod)) is None or own.verdict.status not in STALLS:
         return None
     lease = _try_lease(kube, own.agent)
     if not isinstance(lease, Lease) or stall_digest(own.verdict) not in lease.stall_digests:
         return None
-    word, now = read_publication(pod, GANG_ANNOTATION), time.time()
-    in_gang = standing_gang_verdict(word, _try_lease(kube, word.agent) if word else None, own, now)
+    gang_annotation, now = read_publication(pod, GANG_ANNOTATION), time.time()
+    in_gang = standing_gang_verdict(
+        gang_annotation, _try_lease(kube, gang_annotation.agent) if gang_annotation else None, own, now
+    )
     excused = in_gang is not None and in_gang.status not in STALLS
     return None if lease.expires < now or excused else own.verdict
 

@@ -2,14 +2,14 @@
 
 from poll_pipeline.model.sample import Unreadable
 
-MOST_FILES = 5000
-MOST_THREADS = 50_000
-MOST_DESCRIPTORS = 200_000
-MOST_SOCKETS = 120_000
+MAX_FILES = 5000
+MAX_THREADS = 50_000
+MAX_DESCRIPTORS = 200_000
+MAX_SOCKETS = 120_000
 # Of each kind of log, for the owner's patterns.
-MOST_SEARCHED_BYTES = 4 << 20
-MOST_SEARCHED_LINES = 20_000
-MOST_SEARCHED_FILES = 128
+MAX_SEARCHED_BYTES = 4 << 20
+MAX_SEARCHED_LINES = 20_000
+MAX_SEARCHED_FILES = 128
 
 
 def too_many(things: str, most: int) -> Unreadable:

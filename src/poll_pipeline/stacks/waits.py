@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from poll_pipeline.model.look import CodeOrigin, Library, ProcessLook, PythonFrame, ThreadLook
 from poll_pipeline.model.sample import Wait
-from poll_pipeline.model.stacks import MOST_FRAMES, WaitsFor, shortened
+from poll_pipeline.model.stacks import MAX_FRAMES, WaitsFor, shortened
 from poll_pipeline.parsers.wchan import parse_wchan
 from poll_pipeline.stacks import libraries
 from poll_pipeline.stacks.libraries import LibraryCall, WorkerPool
@@ -243,7 +243,7 @@ class ThreadWait:
         frames = [
             Frame(printable(f.function[:100]), printable(f.file[:100]), f.line, f is own) for f in self.frames
         ]
-        return shortened(frames, MOST_FRAMES)
+        return shortened(frames, MAX_FRAMES)
 
     @property
     def is_worker_process(self) -> bool:

@@ -25,7 +25,7 @@ from poll_pipeline.watching.recording import Recorder
 # The kubelet cuts a longer termination message, which would leave broken JSON.
 _LONGEST_MESSAGE = 4096
 # The first stack tells more than the last of many sockets.
-_LEAST_STACK_BYTES = 1000
+_MIN_STACK_BYTES = 1000
 _KUBELET_FILE = Path("/dev/termination-log")
 
 
@@ -122,7 +122,7 @@ def write_termination_message(path: Path | None, verdict: Verdict) -> None:
 def termination_message(verdict: Verdict) -> bytes:
     """The verdict, with its stacks, its other lists and then its summary cut from the end until it fits."""
     room = _LONGEST_MESSAGE - len(_compact(with_stacks_within(verdict, 0).to_dict()))
-    content = with_stacks_within(verdict, max(room, _LEAST_STACK_BYTES)).to_dict()
+    content = with_stacks_within(verdict, max(room, _MIN_STACK_BYTES)).to_dict()
     evidence = content["evidence"]
     lists = (content["advisories"], evidence["blind"], evidence["sockets"])
     while len(message := _compact(content)) > _LONGEST_MESSAGE and content["summary"]:

@@ -22,11 +22,11 @@ from poll_pipeline.parsers.log_text import digest_lines, split_lines
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.background_probe import in_background
 from poll_pipeline.sources.collect.log_errors import StreamErrors
-from poll_pipeline.sources.limits import MOST_SEARCHED_BYTES
+from poll_pipeline.sources.limits import MAX_SEARCHED_BYTES
 
 _CHUNK = 64 << 10
 # A tick takes the end of a flood. That is enough to tell new lines from repeats.
-_MOST_DIGESTED = 256 << 10
+_MAX_DIGESTED = 256 << 10
 _LONGEST_BEGUN = 1000
 # The most that a pipe can be made to hold without privilege.
 _LARGEST_PIPE = 1 << 20
@@ -120,8 +120,8 @@ class Relay:
         if matches := search_rules(data, settings, begun=begun, unfinished=unfinished, skipped=skipped):
             self._failure = self._failure or matches.failure
             matches = replace(matches, failure=self._failure)
-        lines = split_lines(data[-_MOST_DIGESTED:])
-        lines = lines[1:] or lines if len(data) > _MOST_DIGESTED else lines
+        lines = split_lines(data[-_MAX_DIGESTED:])
+        lines = lines[1:] or lines if len(data) > _MAX_DIGESTED else lines
         digested = digest_lines(lines, settings)
         steps = (read_steps(lines, [age], settings, size=size),) if size else ()
         line_age = round(age, 2) if digested.digests else None
@@ -158,8 +158,8 @@ class Relay:
             data = os.read(self._source, _CHUNK)
             self.errors.add(data)
             self._kept += data
-            self._dropped |= len(self._kept) > MOST_SEARCHED_BYTES
-            del self._kept[:-MOST_SEARCHED_BYTES]
+            self._dropped |= len(self._kept) > MAX_SEARCHED_BYTES
+            del self._kept[:-MAX_SEARCHED_BYTES]
             self._size += len(data)
             self._kept_at = time.monotonic()
         return data

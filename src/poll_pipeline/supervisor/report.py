@@ -2,7 +2,7 @@
 
 import io
 
-from poll_pipeline.model.stacks import MOST_FRAMES
+from poll_pipeline.model.stacks import MAX_FRAMES
 from poll_pipeline.util.formatting import printable
 from poll_pipeline.verdict import Confidence, FailureKind, Stack, Status, Verdict
 
@@ -59,5 +59,5 @@ def _stack_lines(stacks: tuple[Stack, ...]) -> list[str]:
     from poll_pipeline.terminal.stacks import render_stacks
 
     text = io.StringIO()
-    Console(file=text, width=_WIDTH, color_system=None).print(render_stacks(stacks, MOST_FRAMES))
+    Console(file=text, width=_WIDTH, color_system=None).print(render_stacks(stacks, MAX_FRAMES))
     return [line.rstrip() for line in text.getvalue().splitlines()]

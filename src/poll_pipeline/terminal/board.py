@@ -39,7 +39,7 @@ _LABEL, _STATE, _NOW, _FLOOR = 7, 9, 15, 10
 _STATUS_WIDTH = len(" TRANSFER-WEDGED ")
 # The lines that one workload's full view takes, which a list must leave room for.
 _DETAIL_HEIGHT = 18
-_LEAST_LISTED = 4
+_MIN_LISTED = 4
 # Stacks, and frames in each: the first that fits the screen is shown.
 _STACK_SIZES = ((3, 5), (3, 3), (2, 3), (2, 2), (2, 1), (1, 2), (1, 1), (0, 0))
 _COLOURS = {
@@ -91,11 +91,11 @@ class Board:
                 return [Text("Waiting for the first sample.", "dim")]
             # A workload that has ended will not change, so one that is going wrong now takes its place.
             troubled = (e for e in entries if not e.ended and (e.verdict.remedy or e.verdict.suspect))
-            listed = min(len(entries), _LEAST_LISTED) + 2 if len(entries) > 1 else 0
+            listed = min(len(entries), _MIN_LISTED) + 2 if len(entries) > 1 else 0
             worst, height = _fitted(next(troubled, entries[0]), console, options, console.height - listed)
             if len(entries) == 1:
                 return [worst]
-            room = max(_LEAST_LISTED, console.height - max(height, _DETAIL_HEIGHT) - 2)
+            room = max(_MIN_LISTED, console.height - max(height, _DETAIL_HEIGHT) - 2)
             rule = Rule(Text(f"and {len(entries) - room} more") if len(entries) > room else "", style="dim")
             return [_list(entries[:room], options.max_width), rule, worst]
 

@@ -13,7 +13,7 @@ from poll_pipeline.bill.statement import Statement, Table
 from poll_pipeline.bill.suspects import SuspectNode
 from poll_pipeline.model.incident import Incident
 from poll_pipeline.model.series import AGES, Series, Trace
-from poll_pipeline.model.stacks import MOST_FRAMES
+from poll_pipeline.model.stacks import MAX_FRAMES
 from poll_pipeline.terminal.stacks import render_stacks
 from poll_pipeline.util.formatting import count, describe_duration, describe_rate, printable
 from poll_pipeline.verdict import Signal, SignalState
@@ -58,7 +58,7 @@ def _sections(incident: Incident) -> Iterator[RenderableType]:
     if incident.error_text:
         yield Text("\n".join(map(printable, incident.error_text.split("\n"))))
     if incident.stacks:
-        yield render_stacks(incident.stacks, MOST_FRAMES)
+        yield render_stacks(incident.stacks, MAX_FRAMES)
     if sockets := verdict.evidence.sockets:
         rows = [(s.peer, s.state, str(s.rx_queue), str(s.tx_queue), str(s.pid)) for s in sockets]
         yield _table([("PEER", "STATE", "UNREAD", "UNSENT", "PID"), *rows])

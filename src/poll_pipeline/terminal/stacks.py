@@ -10,7 +10,7 @@ from poll_pipeline.util.formatting import count, printable
 from poll_pipeline.verdict import Frame, Stack
 
 _NAMES_SHOWN = 3
-_LEAST_PLACE = 24
+_MIN_PLACE = 24
 
 
 def render_stacks(
@@ -53,7 +53,7 @@ class _FrameLines:
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         room = options.max_width - len("  > ") - len("  ")
         longest = max((len(frame.function) for frame in self._frames), default=0)
-        width = max(1, min(longest, room - _LEAST_PLACE))
+        width = max(1, min(longest, room - _MIN_PLACE))
         for frame in self._frames:
             function = _end_of(frame.function, width).ljust(width)
             place = _end_of(f"{frame.file}:{frame.line}", room - width)

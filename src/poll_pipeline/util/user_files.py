@@ -13,8 +13,8 @@ from poll_pipeline.util.formatting import describe_bytes, printable, shorten
 
 _Model = TypeVar("_Model", bound=BaseModel)
 # Far above any real file, and low enough for PyYAML to reach within a second.
-_MOST_BYTES, _MOST_VALUES, _MOST_LEVELS = 256_000, 10_000, 32
-_LONGEST_FAULT, _MOST_FAULTS = 240, 4
+_MAX_BYTES, _MAX_VALUES, _MAX_LEVELS = 256_000, 10_000, 32
+_LONGEST_FAULT, _MAX_FAULTS = 240, 4
 
 
 class YamlLimitError(yaml.MarkedYAMLError):
@@ -40,7 +40,7 @@ class _BoundedComposer(yaml.composer.Composer):
         if isinstance(event, yaml.AliasEvent):
             node = super().compose_node(parent, index)
             # An alias inside its own anchor has no extent yet, and no end.
-            self._count(self._extents.get(node, _Extent(0, _MOST_LEVELS + 1)), event)
+            self._count(self._extents.get(node, _Extent(0, _MAX_LEVELS + 1)), event)
             return node
         values_before, deepest_before, self._deepest = self._values, self._deepest, 0
         self._count(_Extent(1, 1), event)
@@ -54,8 +54,8 @@ class _BoundedComposer(yaml.composer.Composer):
     def _count(self, extent: _Extent, event: Any) -> None:
         self._values += extent.values
         self._deepest = max(self._deepest, self._level + extent.levels)
-        if self._deepest > _MOST_LEVELS:
-            raise YamlLimitError(None, None, f"it is nested over {_MOST_LEVELS} deep", event.start_mark)
+        if self._deepest > _MAX_LEVELS:
+            raise YamlLimitError(None, None, f"it is nested over {_MAX_LEVELS} deep", event.start_mark)
         if self._values > self._max_values:
             problem = f"it has over {self._max_values:,} values, with what its aliases repeat"
             raise YamlLimitError(None, None, problem, event.start_mark)
@@ -74,7 +74,7 @@ class _StrictLoader(_BoundedComposer, yaml.SafeLoader):
 
     def __init__(self, stream: bytes) -> None:
         yaml.SafeLoader.__init__(self, stream)
-        _BoundedComposer.__init__(self, _MOST_VALUES)
+        _BoundedComposer.__init__(self, _MAX_VALUES)
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -129,7 +129,7 @@ def read_limited(path: Path, max_bytes: int) -> bytes:
 
 def _read_bounded(path: Path) -> bytes:
     try:
-        return read_limited(path, _MOST_BYTES)
+        return read_limited(path, _MAX_BYTES)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
@@ -185,5 +185,5 @@ def explain(error: ValidationError) -> str:
         else:
             message = fault["msg"].removeprefix("Value error, ")
             faults.append(f"{place}: {message}" if place else message)
-    more = [f"and {len(faults) - _MOST_FAULTS:,} more"] if len(faults) > _MOST_FAULTS else []
-    return "; ".join([*map(_brief, faults[:_MOST_FAULTS]), *more])
+    more = [f"and {len(faults) - _MAX_FAULTS:,} more"] if len(faults) > _MAX_FAULTS else []
+    return "; ".join([*map(_brief, faults[:_MAX_FAULTS]), *more])

@@ -18,7 +18,7 @@ from poll_pipeline.publishing.outbox import DeliveryError, Outbox
 _KEEPER_LABEL = "poll-pipeline/kept-by"
 _TOLD = "webhook"
 # Each round finds what is still to be written, so a long queue would only go stale.
-_MOST_WAITING = 200
+_MAX_WAITING = 200
 # When only its cost has changed, an open incident is stored again once it is this much longer.
 _REFRESH_SECONDS, _REFRESH_SHARE = 60.0, 0.05
 # A namespace that is being deleted, or has a quota or a policy against them, must not fill the queue of all.
@@ -63,7 +63,7 @@ class Archive:
         """Returns whether it has yet to be written."""
         incident = entry.incident
         unwritten = _is_stale(entry) and self._has_room(incident, now)
-        if unwritten and self.outbox.pending < _MOST_WAITING:
+        if unwritten and self.outbox.pending < _MAX_WAITING:
             self._ends[incident.namespace][incident.name] = _end(incident)
             write = partial(self._write, entry, incident, entry.told)
             self.outbox.put((incident.namespace, incident.name), write, supersede=True)
@@ -75,7 +75,7 @@ class Archive:
             ended = sorted((end, name) for name, end in ends.items() if end is not None)
             for end, name in ended:
                 wanted = len(ends) <= self.retention.max_count and now - end <= self.retention.max_age
-                if wanted or self.outbox.pending >= 2 * _MOST_WAITING:
+                if wanted or self.outbox.pending >= 2 * _MAX_WAITING:
                     break
                 del ends[name]
                 self.outbox.put((namespace, name), partial(self._delete, namespace, name), supersede=True)

@@ -82,7 +82,7 @@ class GangAdvisories:
         return [], {FINISHED: message} if _is_judged(member) else {}
 
     def _recall(self, gang: str, member: FleetPod, now: float) -> dict[str, Episode]:
-        written = member.pod.word and member.pod.word.advised
+        written = member.pod.gang_annotation and member.pod.gang_annotation.advised
         by_a_predecessor = written and written.time.timestamp() < now - self._lag
         episodes = inherited_episodes(written, now) if written and by_a_predecessor else {}
         if not (self._first_round and self._has_record):

@@ -9,7 +9,7 @@ from poll_pipeline.util.formatting import shorten
 from poll_pipeline.verdict import Evidence
 
 LARGEST_RECORD = 40_000
-_STACK_BYTES, _MOST_SOCKETS, _LONGEST_TEXT = 10_000, 20, 400
+_STACK_BYTES, _MAX_SOCKETS, _LONGEST_TEXT = 10_000, 20, 400
 
 
 def cut_to_size(incident: Incident) -> Incident:
@@ -23,7 +23,7 @@ def _ever_smaller(incident: Incident) -> Iterator[Incident]:
     verdict = with_stacks_within(incident.verdict, _STACK_BYTES)
     # Those with bytes in a queue are the ones that a cause rests on.
     sockets = sorted(verdict.evidence.sockets, key=lambda socket: not (socket.rx_queue or socket.tx_queue))
-    verdict = replace(verdict, evidence=replace(verdict.evidence, sockets=tuple(sockets[:_MOST_SOCKETS])))
+    verdict = replace(verdict, evidence=replace(verdict.evidence, sockets=tuple(sockets[:_MAX_SOCKETS])))
     steps = tuple(replace(step, message=_short(step.message)) for step in incident.recovery)
     yield (incident := replace(incident, verdict=verdict, recovery=steps))
     yield (incident := replace(incident, series=None))

@@ -15,7 +15,7 @@ from poll_pipeline.kube.client import ApiError
 from poll_pipeline.util.digests import digest
 
 _log = logging.getLogger(__name__)
-_MOST_UNWRITTEN, _SERIES_TRIES = 2000, 3
+_MAX_UNWRITTEN, _SERIES_TRIES = 2000, 3
 
 
 class IncidentTask:
@@ -51,7 +51,7 @@ class IncidentTask:
                     if self._context.settings.keep_error_text:
                         add_error_text(entry, self._context.error_text)
                     self._add_series(entry)
-                if archive.save(entry, now) and len(unwritten) < _MOST_UNWRITTEN:
+                if archive.save(entry, now) and len(unwritten) < _MAX_UNWRITTEN:
                     unwritten.add(entry)
         if archive:
             archive.prune(now)

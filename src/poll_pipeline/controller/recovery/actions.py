@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from poll_pipeline.controller.pods import SeenPod
+from poll_pipeline.controller.pods import PodSummary
 from poll_pipeline.controller.recovery.observer import ask_agents
 from poll_pipeline.controller.recovery.owner_lookup import OwnerLookup
 from poll_pipeline.controller.recovery.pod_groups import PodGroup
@@ -33,7 +33,7 @@ def _may_be_working(verdict: Verdict) -> bool:
 
 
 def _addresses(pod: Pod) -> tuple[str, ...]:
-    return pod.membership.addresses if isinstance(pod, SeenPod) and pod.membership else ()
+    return pod.membership.addresses if isinstance(pod, PodSummary) and pod.membership else ()
 
 
 class ActionRunner:

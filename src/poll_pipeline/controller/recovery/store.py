@@ -37,7 +37,7 @@ class Store:
 
 
 # Together these stay under a ConfigMap's 1 MiB.
-MOST_ENTRIES = 50
+MAX_ENTRIES = 50
 LARGEST_ENTRY = 16_000
 _FIRST_STACK_BYTES, _LATER_STACK_BYTES = 4000, 600
 
@@ -47,7 +47,7 @@ def save_evidence(kube: Kube, namespace: str, name: str, job: str, verdicts: Seq
     read = read_config_map(kube, namespace, name)
     now = datetime.now(UTC)
     entries = {**read.data, f"{now:%Y%m%dT%H%M%S.%fZ}.json": entry(job, verdicts, now)}
-    write_config_map(kube, read, dict(sorted(entries.items())[-MOST_ENTRIES:]))
+    write_config_map(kube, read, dict(sorted(entries.items())[-MAX_ENTRIES:]))
 
 
 def entry(job: str, verdicts: Sequence[Verdict], now: datetime) -> str:

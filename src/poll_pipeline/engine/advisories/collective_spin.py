@@ -11,8 +11,8 @@ from poll_pipeline.util.formatting import describe_duration
 from poll_pipeline.verdict import Advisory, Signal, SignalState
 
 # Only for a GPU that was never seen at work. A spinning V100 drew 22% of its limit, and a healthy H100 36%.
-_MOST_POWER = 0.3
-_LEAST_UTILIZATION = 90
+_MAX_POWER = 0.3
+_MIN_UTILIZATION = 90
 _MUST_BE_QUIET = (Signal.LOGS, Signal.OUTPUTS, Signal.NETWORK)
 
 
@@ -53,7 +53,7 @@ class CollectiveSpin(Advisor):
     def _gpus_spin(self, tick: Tick, track: GpuTrack) -> bool:
         gpus = tick.readings.gpus
         if not isinstance(gpus, tuple):
-            # While a slow nvidia-smi has yet to answer, its last word stands.
+            # While a slow nvidia-smi has yet to answer, its last reading stands.
             return gpus is None and self.since is not None
         pairs = zip(gpus, track.working_power, strict=True)
         busy = [
@@ -65,8 +65,8 @@ class CollectiveSpin(Advisor):
 
 
 def _spins(gpu: Gpu, working_power: float | None) -> bool:
-    if (gpu.utilization or 0) < _LEAST_UTILIZATION or gpu.power is None:
+    if (gpu.utilization or 0) < _MIN_UTILIZATION or gpu.power is None:
         return False
     if working_power is not None:
         return has_lost_power(gpu, working_power) and (has_idle_memory(gpu) or gpu.memory_utilization is None)
-    return has_idle_memory(gpu) and gpu.power <= _MOST_POWER * (gpu.power_limit or 0)
+    return has_idle_memory(gpu) and gpu.power <= _MAX_POWER * (gpu.power_limit or 0)

@@ -14,7 +14,7 @@ _POINTS = 8
 # Each scale is half as fine as the one before, so the coarsest spans 4,096 ticks.
 _SCALES = 10
 # As a share of the limit: more than jitter of 2% either way can add up to.
-_LEAST_RISE = 0.05
+_MIN_RISE = 0.05
 
 
 class Point(NamedTuple):
@@ -55,14 +55,14 @@ def _pace(points: tuple[Point, ...], now: Point) -> float | None:
     troughs = [_lowest(points[start : start + 2]) for start in range(0, _POINTS, 2)]
     first, last = troughs[0], troughs[-1]
     rise = last.share - first.share
-    if rise < _LEAST_RISE or any(b.share - a.share < rise / 6 for a, b in pairwise(troughs)):
+    if rise < _MIN_RISE or any(b.share - a.share < rise / 6 for a, b in pairwise(troughs)):
         return None
     pace = rise / (last.clock - first.clock)
     return pace if now.share - last.share >= pace * (now.clock - last.clock) / 2 else None
 
 
 # Below this share of the limit, a climb is most often a job that is loading its model.
-_LEAST_SHARE = 0.6
+_MIN_SHARE = 0.6
 _HORIZON_WINDOWS = 4
 
 
@@ -83,7 +83,7 @@ def _follow(trend: Trend, share: float | None, tick: Tick, subject: str) -> tupl
     if share is None:
         return trend, None
     trend = trend.add(Point(tick.clock, round(share, 4)))
-    if share < _LEAST_SHARE or (pace := trend.pace()) is None:
+    if share < _MIN_SHARE or (pace := trend.pace()) is None:
         return trend, None
     left = max(0.0, 1 - share) / pace
     if left > _HORIZON_WINDOWS * tick.window:

@@ -15,9 +15,9 @@ _RUNNABLE_TICKS = 3
 # User and system time are each rounded to a clock tick, so this many can appear from almost no work.
 _ROUNDING_TICKS = 2
 # In seconds. A timer goes back to sleep well within this, and Python's lock changes hands every 5 ms.
-_LEAST_STRETCH = 0.001
+_MIN_STRETCH = 0.001
 # As a multiple of the least floor: the most that the timers of an idle event loop come to.
-_MOST_IDLE_LOOP = 3
+_MAX_IDLE_LOOP = 3
 # Stands for "a process born since the last tick" among thread ids. Short-lived children that nobody
 # reaps leave no totals behind, but on most ticks one of them is caught running.
 _ANY_NEWBORN = -1
@@ -66,7 +66,7 @@ class CpuTrack(Track):
         totals = {t.tid: (t.ran, t.slept) for t in threads if t.ran is not None and t.slept is not None}
         stretches = {tid: self.stretches.get(tid, total) for tid, total in totals.items()}
         # On a crowded node a timer waits for a core for so long that it is caught ready to run, too.
-        timers = {tid for tid, total in totals.items() if _only_ticks_over(stretches[tid], total)}
+        timers = {tid for tid, total in totals.items() if _is_periodic_timer(stretches[tid], total)}
         runnable = {
             tid: min(self.runnable.get(tid, 0) + 1, _RUNNABLE_TICKS - (tid in timers))
             for tid in _runnable_now(tick, floor)
@@ -76,7 +76,7 @@ class CpuTrack(Track):
             runnable[_ANY_NEWBORN] = self.runnable[_ANY_NEWBORN] - 1
         loops = self._loops(tick)
         working = cores
-        if tick.usage and tick.elapsed and (cores or 0) < _MOST_IDLE_LOOP * settings.cpu_floor_min:
+        if tick.usage and tick.elapsed and (cores or 0) < _MAX_IDLE_LOOP * settings.cpu_floor_min:
             others = (ticks for pid, ticks in tick.usage.cpu.items() if not (pid in loops and loops[pid][2]))
             working = _cores(max(others, default=0), tick.elapsed)
         if (working or 0) >= floor or _RUNNABLE_TICKS in runnable.values():
@@ -126,7 +126,7 @@ class CpuTrack(Track):
         return f"It is computing on {self.cores:.2f} cores."
 
     def is_slight(self, settings: Settings) -> bool:
-        return (self.cores or 0) < _MOST_IDLE_LOOP * settings.cpu_floor_min
+        return (self.cores or 0) < _MAX_IDLE_LOOP * settings.cpu_floor_min
 
     def _loops(self, tick: Tick) -> dict[int, tuple[int, int, bool]]:
         """The event loops of an idle Dask cluster reach the floor, but in hundreds of tiny wakes a second."""
@@ -137,7 +137,7 @@ class CpuTrack(Track):
             slept, cpu, _ = loops.setdefault(pid, (sleeps, totals[pid], False))
             # Fewer clock ticks than these are mostly rounding.
             if (used := totals[pid] - cpu) > 2 * _ROUNDING_TICKS:
-                loops[pid] = sleeps, totals[pid], used / TICKS_PER_SECOND < _LEAST_STRETCH * (sleeps - slept)
+                loops[pid] = sleeps, totals[pid], used / TICKS_PER_SECOND < _MIN_STRETCH * (sleeps - slept)
         return {pid: loop for pid, loop in loops.items() if pid in totals}
 
     def _calibrated(self, tick: Tick, cores: float | None) -> tuple[tuple[tuple[float, float], ...], float]:
@@ -153,12 +153,12 @@ class CpuTrack(Track):
         return tuple(recent), self.running_max
 
 
-def _only_ticks_over(before: tuple[float, int], now: tuple[float, int]) -> bool:
+def _is_periodic_timer(before: tuple[float, int], now: tuple[float, int]) -> bool:
     """Whether the thread runs for mere moments between its sleeps. If it has hardly run since, its past tells."""
     ran, slept = now[0] - before[0], now[1] - before[1]
-    if slept < 1 and ran < _LEAST_STRETCH:
+    if slept < 1 and ran < _MIN_STRETCH:
         ran, slept = now
-    return ran < _LEAST_STRETCH * slept
+    return ran < _MIN_STRETCH * slept
 
 
 def _cores(clock_ticks: int, seconds: float) -> float:

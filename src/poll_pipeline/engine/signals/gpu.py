@@ -27,7 +27,7 @@ _MIN_MEMORY_ACTIVITY, _MIN_TENSOR_ACTIVITY = 0.5, 0.1
 # In bytes a second. Idle GPUs move up to 20 MB/s over PCIe, and a waiting kernel polls the host's memory.
 _MIN_PCIE_RATE, _MIN_NVLINK_RATE = 250e6, 10e6
 # Public reports have GPUs that spin at 0.25 to 0.6 of what they drew at work.
-_MOST_OF_WORKING_POWER = 0.7
+_MAX_OF_WORKING_POWER = 0.7
 # Shares of the power limit. Hung GPUs are reported at 0.14 to 0.3, and an A40 idles at 0.37.
 _LOW_POWER, _MAX_SPINNING_POWER, _HIGH_POWER = 0.3, 0.5, 0.6
 # dcgm-exporter serves no limit by default. Above half of this, a GPU with no other sign of work is unknown.
@@ -68,7 +68,7 @@ class GpuTrack(Track):
     def observe(self, tick: Tick) -> Self:
         gpus = tick.readings.gpus
         if gpus is None:
-            # A slow nvidia-smi has yet to answer. Its last word stands until it does, or times out.
+            # A slow nvidia-smi has yet to answer. Its last reading stands until it does, or times out.
             state = SignalState.ADVANCING if self.only_spins else self.state
             activity = (Activity.UNKNOWN,) if state is SignalState.UNKNOWN else self.activity
             return self._marked(tick, state, self.unreadable, **self._moments(tick, activity, self.lag))
@@ -134,7 +134,7 @@ def has_idle_memory(gpu: Gpu) -> bool:
 
 
 def has_lost_power(gpu: Gpu, working: float | None) -> bool:
-    return gpu.power is not None and working is not None and gpu.power <= _MOST_OF_WORKING_POWER * working
+    return gpu.power is not None and working is not None and gpu.power <= _MAX_OF_WORKING_POWER * working
 
 
 def _uses_memory(gpu: Gpu) -> bool:

@@ -49,12 +49,15 @@ class IoTrack(Track):
             # a write which falls between the two cancels out on the next tick.
             logged = tick.readings.logs.size if tick.readings.logs else 0
             # read() and write() on a socket count here too.
-            hum = tick.sockets.hum if tick.sockets else Traffic(0, 0)
-            read, written = tick.usage.read, tick.usage.written - logged - min(hum.sent, tick.usage.written)
+            background = tick.sockets.background if tick.sockets else Traffic(0, 0)
+            read, written = (
+                tick.usage.read,
+                tick.usage.written - logged - min(background.sent, tick.usage.written),
+            )
             if max(tick.usage.daemons) < BULK * tick.settings.io_floor * tick.elapsed:
                 read, written = read - tick.usage.daemons.read, written - tick.usage.daemons.written
-            flow = flow.add(tick, tick.elapsed, max(0, read - hum.received), written)
-            doubtful = max(_doubtful_reads(tick, reading), hum.received)
+            flow = flow.add(tick, tick.elapsed, max(0, read - background.received), written)
+            doubtful = max(_doubtful_reads(tick, reading), background.received)
             # A short window must not let a status file that is rewritten every few seconds pass for more.
             span = min(tick.window, _STATUS_FILE_SECONDS)
             sure_flow = sure_flow.add(tick, tick.elapsed, max(0, read - doubtful), written, span)

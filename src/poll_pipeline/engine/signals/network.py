@@ -52,8 +52,10 @@ class NetworkTrack(Track):
         called_on = network.opens and self.opens and network.opens.accepted > self.opens.accepted
         called_on_at = tick.clock if called_on else self.called_on_at
         lately = called_on_at is not None and tick.clock - called_on_at <= spans.settle(tick.window)
-        hums = tick.sockets is not None and any(tick.sockets.hum)
-        company = network.neighbours or lately or hums or any(link is not Link.CALLED for link in links)
+        has_background = tick.sockets is not None and any(tick.sockets.background)
+        company = (
+            network.neighbours or lately or has_background or any(link is not Link.CALLED for link in links)
+        )
         totals: dict[str, Any] = {
             "opens": network.opens,
             "links": links,
@@ -114,7 +116,7 @@ class NetworkTrack(Track):
         if tick.sockets.dialled or (calls_out and not network.neighbours):
             return True
         # A heartbeat's headers are several times its bytes, and loopback counts each packet both ways.
-        rest = moved.received - _HEADERS * sum(tick.sockets.hum)
+        rest = moved.received - _HEADERS * sum(tick.sockets.background)
         return rest >= _SURELY_A_TRANSFER * floor_bytes or moved.sent >= BULK * floor_bytes
 
     def coverage(self, readings: Readings, settings: Settings) -> str:

@@ -64,7 +64,7 @@ class Track(ABC):
         return Gauge(seen.state, f"{describe_duration(seen.age_seconds)} old", window, level)
 
     def worked_for(self, tick: Tick) -> float:
-        """How many seconds of the tick this signal's advance vouches for."""
+        """How many seconds of the tick count as work, by this signal's advance."""
         return tick.elapsed or 0.0
 
     def only_waiting(self, since: float) -> Self:

@@ -7,7 +7,7 @@ from poll_pipeline.recovery.jobs import Job
 from poll_pipeline.recovery.policy import Oscillation
 from poll_pipeline.recovery.state import Attempts
 
-_MOST_DOUBLINGS = 64  # Past any max_back_off, and short of overflowing a float.
+_MAX_DOUBLINGS = 64  # Past any max_back_off, and short of overflowing a float.
 
 
 def warm_at(guard: Oscillation, job: Job) -> float:
@@ -17,7 +17,7 @@ def warm_at(guard: Oscillation, job: Job) -> float:
 def rested_at(guard: Oscillation, attempts: Attempts | None) -> float:
     if not guard.enabled or attempts is None:
         return -math.inf
-    doubled = guard.back_off * 2.0 ** min(attempts.count - 1, _MOST_DOUBLINGS)
+    doubled = guard.back_off * 2.0 ** min(attempts.count - 1, _MAX_DOUBLINGS)
     return attempts.last + min(doubled, guard.max_back_off)
 
 

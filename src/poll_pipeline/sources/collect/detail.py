@@ -22,7 +22,7 @@ from poll_pipeline.sources.machine import DENIED, Listing, Proc, text_of
 _NO_WCHAN = Unreadable(
     "this kernel or sandbox has no wait channels", "none: stalls are found, but seldom named"
 )
-_MOST_READERS, _MOST_FILES = 32, 64
+_MAX_READERS, _MAX_FILES = 32, 64
 
 
 class Inspection(NamedTuple):
@@ -52,8 +52,8 @@ def inspect(
         key=lambda process: (process.role is Role.IGNORED, process.start, process.pid),
     )
     counted = [process for process in live if process.role is not Role.IGNORED]
-    if sum(process.threads for process in counted) > limits.MOST_THREADS:
-        excess = limits.too_many("threads", limits.MOST_THREADS)
+    if sum(process.threads for process in counted) > limits.MAX_THREADS:
+        excess = limits.too_many("threads", limits.MAX_THREADS)
         return Inspection(Detail(sockets=excess, waits_denied=excess), excess)
     insides, has_wchan = reader.read(live, listing.clock, trusted_for, working=working)
     threads = [thread for one in insides for thread in one.threads]
@@ -80,7 +80,7 @@ def inspect(
     else:
         sockets, connections = found
         if problem:
-            # What could be read may still name a cause, but it cannot vouch for the whole workload's traffic.
+            # What could be read may still name a cause, but it does not cover the whole workload's traffic.
             sockets, connections = sockets or problem, problem
     detail = Detail(sockets=sockets, partial_downloads=tuple(sorted(downloads)))
     if working:
@@ -112,8 +112,8 @@ def _reading(proc: Proc, open_files: Mapping[int, Mapping[int, str]]) -> dict[in
     files = {
         pid: [
             (f"{pid}/fdinfo/{n}", target) for n, target in targets.items() if descriptors.is_real_file(target)
-        ][-_MOST_FILES:]
-        for pid, targets in list(open_files.items())[:_MOST_READERS]
+        ][-_MAX_FILES:]
+        for pid, targets in list(open_files.items())[:_MAX_READERS]
     }
     texts = proc.read([path for pid, found in files.items() for path in (f"{pid}/io", *dict(found))])
 

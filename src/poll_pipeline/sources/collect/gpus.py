@@ -14,7 +14,7 @@ _SHARED = Unreadable(
     "give the node agent nvidia-smi, which tells unless MPS is on; or set signals_off to gpu",
 )
 # A count can come from an annotation, which a tenant writes.
-_MOST_IDLE = 64
+_MAX_IDLE = 64
 _WHOLE_GPU_FIGURES = (
     "memory_utilization",
     "power",
@@ -49,7 +49,7 @@ def read_gpus(
         if uuid in cursor.gpus
     )
     # Whichever GPUs it was given, it has no work on them.
-    return own or (Gpu(0.0),) * min(report.allotted, _MOST_IDLE)
+    return own or (Gpu(0.0),) * min(report.allotted, _MAX_IDLE)
 
 
 def own_gpus(

@@ -20,13 +20,13 @@ from poll_pipeline.sources.collect.log_errors import (
     errors_in_gap,
 )
 from poll_pipeline.sources.cursor import FilePosition, StreamPosition
-from poll_pipeline.sources.limits import MOST_SEARCHED_BYTES, MOST_SEARCHED_FILES, MOST_SEARCHED_LINES
+from poll_pipeline.sources.limits import MAX_SEARCHED_BYTES, MAX_SEARCHED_FILES, MAX_SEARCHED_LINES
 from poll_pipeline.sources.machine import ContainerLog, Files, Listing, LogArchive, LogNews, ReadError, Span
 
 # A tick takes the end of a flood. That is enough to tell new lines from repeats. The owner's rules get more.
-_MOST_BYTES_OF_A_FILE = 256 << 10
-_MOST_FILES_READ = 16
-_MOST_STREAM_LINES = 2000
+_MAX_BYTES_OF_A_FILE = 256 << 10
+_MAX_FILES_READ = 16
+_MAX_STREAM_LINES = 2000
 _BACKLOG_BYTES = 32 << 10
 _BACKLOG_LINES = 300
 # A line can be written across two ticks, so this much of what was read is searched again with its end.
@@ -107,7 +107,7 @@ def read_log_files(
             dated = (is_news and not only_touched) or info.identity in started.own_files
             unread.append(_Unread(info, appended.offset if appended else 0, is_news, dated))
 
-    most_files = MOST_SEARCHED_FILES if settings.has_log_rules else _MOST_FILES_READ
+    most_files = MAX_SEARCHED_FILES if settings.has_log_rules else _MAX_FILES_READ
     skipped = any(file.info.mtime >= started.time for file in unread[:-most_files])
     unread = unread[-most_files:]
     spans = _spans(unread, settings)
@@ -154,7 +154,7 @@ def read_log_files(
         lines = split_lines(data[-most:])
         lines = lines[1:] or lines if cut or len(data) > most else lines
         (news if file.is_news else backlog).append((info.mtime, lines))
-        if file in unread[-_MOST_FILES_READ:]:
+        if file in unread[-_MAX_FILES_READ:]:
             age, unseen = max(0.0, listing.wall - info.mtime), info.size - file.offset
             steps.append(read_steps(lines, [age], settings, size=unseen, backlog=not file.is_news))
     taken = _logs(news, backlog, size, listing, settings)
@@ -181,12 +181,12 @@ def _gap(file: _Unread, read: Span, job: JobStart) -> Span:
 
 
 def _digested_bytes(file: _Unread) -> int:
-    return _MOST_BYTES_OF_A_FILE if file.is_news else _BACKLOG_BYTES
+    return _MAX_BYTES_OF_A_FILE if file.is_news else _BACKLOG_BYTES
 
 
 def _spans(unread: Sequence[_Unread], settings: Settings) -> list[Span]:
     """The files share what may be searched, and one that needs less than its share leaves more to the others."""
-    starts, left = {}, MOST_SEARCHED_BYTES
+    starts, left = {}, MAX_SEARCHED_BYTES
     for number, file in enumerate(sorted(unread, key=lambda file: file.info.size - file.offset)):
         if settings.has_log_rules:
             starts[file] = max(0, file.offset - _BEGUN_BYTES, file.info.size - left // (len(unread) - number))
@@ -206,8 +206,8 @@ def read_container_log(
     archive: LogArchive | None = None,
 ) -> StreamLogs:
     """Lines from before `started`, on the wall clock, are an earlier job's and count for no rule."""
-    digested = _MOST_STREAM_LINES if position else _BACKLOG_LINES
-    most = MOST_SEARCHED_LINES if settings.has_log_rules else digested
+    digested = _MAX_STREAM_LINES if position else _BACKLOG_LINES
+    most = MAX_SEARCHED_LINES if settings.has_log_rules else digested
     seconds = listing.clock - position.clock + _OVERLAP_SECONDS if position else None
     if seconds and position and position.stamp and settings.has_log_rules:
         # Back to the last line taken: only that shows that none was lost in between.

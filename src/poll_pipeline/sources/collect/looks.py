@@ -13,7 +13,7 @@ from poll_pipeline.sources.background_probe import BackgroundProbe
 from poll_pipeline.sources.cursor import Cursor
 from poll_pipeline.sources.machine import MEMORY_DENIED, Inspector, Listing, Machine
 
-_MOST_PROCESSES, _MOST_SAMPLED_THREADS = 256, 128
+_MAX_PROCESSES, _MAX_SAMPLED_THREADS = 256, 128
 # In cores. A tracker's thread stays below it, and would be taken for work whenever it was caught awake.
 _BUSY_THREAD = 0.02
 _SKEW_SECONDS = 0.2
@@ -23,7 +23,7 @@ _HUNG_MOUNT = "check that the mounts which hold its Python answer"
 def pids_to_look_at(processes: Sequence[Process]) -> list[int]:
     """Oldest first, so that of a very large job the ranks are seen, and not only their workers."""
     live = (p for p in processes if p.role in (Role.WORK, Role.LAUNCHER) and p.state not in "ZX")
-    return [p.pid for p in sorted(live, key=lambda p: (p.start, p.pid))[:_MOST_PROCESSES]]
+    return [p.pid for p in sorted(live, key=lambda p: (p.start, p.pid))[:_MAX_PROCESSES]]
 
 
 class Looks:
@@ -92,7 +92,7 @@ class Looks:
             return (cursor.thread_cpu[key] - before.get(key, 0)) / TICKS_PER_SECOND / max(elapsed, 1.0)
 
         busy = [(pid, s.pid) for pid, s in threads if cores(s.pid) >= _BUSY_THREAD or s.pid in plan.starved]
-        busy = busy[:_MOST_SAMPLED_THREADS]
+        busy = busy[:_MAX_SAMPLED_THREADS]
         unsampled = {
             p.pid: cores(-p.pid) - sum(cores(tid) for pid, tid in busy if pid == p.pid) for p in live
         }

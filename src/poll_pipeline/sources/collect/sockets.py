@@ -46,8 +46,8 @@ class SocketTable:
         """A socket that several processes hold is put down to the first."""
         self._traffic = None
         held, owners = (self._held, self._owners) if open_files == self._open_files else _held(open_files)
-        if len(held) > limits.MOST_SOCKETS:
-            excess = limits.too_many("sockets", limits.MOST_SOCKETS)
+        if len(held) > limits.MAX_SOCKETS:
+            excess = limits.too_many("sockets", limits.MAX_SOCKETS)
             raise ReadError(excess.why, excess.mend)
         rows = self._current_rows(held) if held else {}
         if held is not self._held or rows != self._rows:

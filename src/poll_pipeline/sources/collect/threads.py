@@ -13,7 +13,7 @@ from poll_pipeline.parsers.wchan import parse_wchan
 from poll_pipeline.sources.background_probe import attempt
 from poll_pipeline.sources.machine import Proc, text_of
 
-_MOST_FOLLOWED = 256
+_MAX_FOLLOWED = 256
 
 
 def read_threads(proc: Proc, processes: Sequence[Process]) -> tuple[list[Thread], bool]:
@@ -69,7 +69,7 @@ def with_wakes(proc: Proc, threads: list[Thread]) -> list[Thread]:
     """How often those that sleep or wait for a filesystem are woken, and how long those that run do so at a stretch."""
     followed = (Wait.FILESYSTEM, Wait.SLEEP, Wait.RUNNING)
     awake = [t for t in threads if t.wait in followed and not (t.wait is Wait.SLEEP and t.tid == t.pid)]
-    waiting, sleeping, running = ([t for t in awake if t.wait is wait][:_MOST_FOLLOWED] for wait in followed)
+    waiting, sleeping, running = ([t for t in awake if t.wait is wait][:_MAX_FOLLOWED] for wait in followed)
     waiting += sleeping
     statuses = proc.read(
         [*(_path(t, "status") for t in waiting + running), *(_path(t, "schedstat") for t in running)]
@@ -105,7 +105,7 @@ def lock_waits(proc: Proc, threads: Sequence[Thread]) -> tuple[LockWait, ...]:
 def count_sleeps(proc: Proc, threads: Sequence[Thread], pids: Collection[int]) -> dict[int, int]:
     theirs = [thread for thread in threads if thread.pid in pids]
     texts = proc.read(
-        [_path(thread, "status") for thread in theirs] if len(theirs) <= 4 * _MOST_FOLLOWED else []
+        [_path(thread, "status") for thread in theirs] if len(theirs) <= 4 * _MAX_FOLLOWED else []
     )
     sleeps: Counter[int] = Counter()
     for thread in theirs:

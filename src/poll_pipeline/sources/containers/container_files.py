@@ -13,7 +13,7 @@ from typing import Any
 
 from poll_pipeline.parsers.file_stat import FileInfo
 from poll_pipeline.sources.background_probe import in_background
-from poll_pipeline.sources.limits import MOST_FILES
+from poll_pipeline.sources.limits import MAX_FILES
 from poll_pipeline.sources.machine import ReadError, Span
 
 _COMMAND = (sys.executable, "-I", "-S", str(Path(__file__).with_name("file_server.py")))
@@ -113,7 +113,7 @@ class _NamedFiles:
     def find(self, globs: Sequence[str], paths: Sequence[str], purpose: str) -> list[FileInfo]:
         # The collector names a deleted log by its descriptor, and such a link could lead anywhere.
         ordinary = [path for path in paths if not path.startswith("/proc/")]
-        found = self._files.ask(self._kind, "find", (list(globs), ordinary, MOST_FILES, self._files.timeout))
+        found = self._files.ask(self._kind, "find", (list(globs), ordinary, MAX_FILES, self._files.timeout))
         if not found and len(ordinary) < len(paths):
             raise ReadError("a file has been deleted, or lies under /proc", "name an ordinary file")
         return [FileInfo(*fields) for fields in found]

@@ -13,7 +13,7 @@ from poll_pipeline.parsers.cri_log import parse_cri_log, stamped_entries
 from poll_pipeline.sources.machine import LogNews, ReadError
 
 # Of a flood only the end is read.
-_MOST_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 _BACKLOG_BYTES = 64 << 10
 # For a caller that asks for more lines than those hold.
 _BYTES_OF_A_LINE = 200
@@ -78,7 +78,7 @@ class CriLog:
     def __call__(self, *, seconds: float | None, lines: int) -> bytes:
         if seconds is None:
             self._offsets, self._unfinished = {}, {}
-        most = max(_BACKLOG_BYTES if seconds is None else _MOST_BYTES, lines * _BYTES_OF_A_LINE)
+        most = max(_BACKLOG_BYTES if seconds is None else _MAX_BYTES, lines * _BYTES_OF_A_LINE)
         self._skipped = False
         try:
             data = self._new_records(most)

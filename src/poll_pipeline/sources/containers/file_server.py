@@ -22,8 +22,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-MOST_ENTRIES = 100_000
-MOST_DEPTH = 32
+MAX_ENTRIES = 100_000
+MAX_DEPTH = 32
 
 # The same number on every architecture. Linux has had it since 5.6.
 _SYS_OPENAT2 = 437
@@ -129,8 +129,8 @@ class Search:
         path, parts = os.path.join(path, *parts[:literal]), parts[literal:]
         if not parts:
             self._note(path)
-        elif depth >= MOST_DEPTH:
-            raise RefusedError(f"a glob leads over {MOST_DEPTH} directories deep", "narrow it")
+        elif depth >= MAX_DEPTH:
+            raise RefusedError(f"a glob leads over {MAX_DEPTH} directories deep", "narrow it")
         elif parts[0].startswith("**"):
             # As in exec mode, `**.log` is short for `**/*.log`.
             self._expand(path, parts[1:] if parts[0] == "**" else [parts[0][1:], *parts[1:]], depth + 1)
@@ -175,8 +175,8 @@ class Search:
 
     def _spend(self) -> None:
         self._entries += 1
-        if self._entries > MOST_ENTRIES:
-            raise RefusedError(f"the globs pass over {MOST_ENTRIES:,} directory entries", "narrow them")
+        if self._entries > MAX_ENTRIES:
+            raise RefusedError(f"the globs pass over {MAX_ENTRIES:,} directory entries", "narrow them")
         if time.monotonic() > self._deadline:
             raise RefusedError("the globs take longer than probe_timeout to expand", "narrow them")
 

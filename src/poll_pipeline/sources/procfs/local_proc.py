@@ -98,13 +98,13 @@ class LocalProc:
         self, directories: Sequence[str], numbers: Sequence[int] | None = None
     ) -> dict[str, dict[int, str] | Unreadable]:
         found: dict[str, dict[int, str] | Unreadable] = {}
-        allowance = limits.MOST_DESCRIPTORS
+        allowance = limits.MAX_DESCRIPTORS
         for directory in directories:
             try:
                 with _opened(f"{self._root}/{directory}/fd") as opened:
                     names = list(map(str, numbers)) if numbers else _names_in(opened, allowance + 1)
                     if (allowance := allowance - len(names)) < 0:
-                        excess = limits.too_many("open files", limits.MOST_DESCRIPTORS)
+                        excess = limits.too_many("open files", limits.MAX_DESCRIPTORS)
                         return dict.fromkeys(directories, excess)
                     found[directory] = _links_in(opened, names)
             except PermissionError:

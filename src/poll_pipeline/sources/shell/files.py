@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from shlex import quote
 
 from poll_pipeline.parsers.file_stat import STAT_FORMAT, FileInfo, parse_file_stats
-from poll_pipeline.sources.limits import MOST_FILES
+from poll_pipeline.sources.limits import MAX_FILES
 from poll_pipeline.sources.machine import ReadError, Span
 from poll_pipeline.sources.shell.shell import Shell
 
@@ -17,7 +17,7 @@ _LIMITS = "ulimit -c 0; ulimit -v 49152; ulimit -t 5"
 _END = "/dev/null"
 _UNLESS_KILLED = "|| [ $? -lt 128 ] || exit"
 _TOO_WIDE = (
-    f"the globs match over {MOST_FILES:,} files, or take too much memory or CPU to expand",
+    f"the globs match over {MAX_FILES:,} files, or take too much memory or CPU to expand",
     "narrow them",
 )
 _FAILURE = re.compile(
@@ -47,7 +47,7 @@ class ShellFiles:
             if number < len(globs) and (len(files) == len(listed) or "emory exhausted" in output):
                 raise ReadError(*_TOO_WIDE)
             found += files
-        if len(found) > MOST_FILES:
+        if len(found) > MAX_FILES:
             raise ReadError(*_TOO_WIDE)
         return found
 
@@ -87,5 +87,5 @@ def _search(glob: str) -> str:
     # With IFS empty, an unquoted variable undergoes pathname expansion and nothing else.
     return (
         f"IFS=; g={quote(directories or '/')}; ({_LIMITS}; for d in $g; do {search}; done; echo {_END})"
-        f" | head -n {MOST_FILES + 1} | tr '\\n' '\\000' | xargs -0 -r {_STAT}"
+        f" | head -n {MAX_FILES + 1} | tr '\\n' '\\000' | xargs -0 -r {_STAT}"
     )

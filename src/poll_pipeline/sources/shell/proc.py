@@ -20,7 +20,7 @@ from poll_pipeline.sources.shell.shell import Shell
 _GREP = "grep -a -H ''"
 _DENIALS = tuple(os.strerror(code) for code in (errno.EACCES, errno.EPERM))
 # Each is a round trip to the container.
-_MOST_TRIALS = 3
+_MAX_TRIALS = 3
 _BASIC_TOOLS = ("grep", "date", "ls")
 _DENIED_PATH = re.compile(r"grep: /proc/(\S+): ")
 
@@ -76,7 +76,7 @@ class ShellProc:
     def read(self, paths: Sequence[str]) -> dict[str, str | Unreadable]:
         calls = [path for path in paths if path.endswith("/syscall")]
         # Yama writes the workload's command line to the kernel's log each time that it refuses this file.
-        for path in calls[:_MOST_TRIALS]:
+        for path in calls[:_MAX_TRIALS]:
             if self._may_trace is None:
                 self._may_trace = self._try_tracing(path)
         refused = dict.fromkeys(calls if self._may_trace is False else (), DENIED)
@@ -138,8 +138,8 @@ class ShellProc:
         paths = " ".join(f"/proc/{directory}/fd" for directory in directories)
         # -q keeps a new line in a name from forging an entry. busybox does so unasked, and may lack -q.
         (output,) = self._shell.text(f"ls -ln{'q' if self.has('ls-q') else ''} {paths} /proc/self/ns")
-        if output.count("\nl") > limits.MOST_DESCRIPTORS:
-            return dict.fromkeys(directories, limits.too_many("open files", limits.MOST_DESCRIPTORS))
+        if output.count("\nl") > limits.MAX_DESCRIPTORS:
+            return dict.fromkeys(directories, limits.too_many("open files", limits.MAX_DESCRIPTORS))
         _, *sections = re.split(r"^/proc/(\S+?)/(?:fd|ns):$", output, flags=re.MULTILINE)
         if "self" not in sections[::2]:
             # No listing at all must not pass for a process with nothing open.

@@ -15,7 +15,7 @@ TYPE_CHECKING = False  # To import typing would take a fifth of this program's t
 if TYPE_CHECKING:
     from typing import Any
 
-_MOST_HELD, _MOST_AWAITED = 65536, 1024
+_MAX_HELD, _MAX_AWAITED = 65536, 1024
 _POLLOUT = 4
 _EPOLL_ENTRY = re.compile(r"^tfd: +([0-9]+) events: +([0-9a-f]+)", re.MULTILINE)
 # The same numbers on every architecture.
@@ -31,7 +31,7 @@ class Descriptors:
         self._sockets: dict[int, dict[str, Any]] = {}
         self._links: dict[int, tuple[str, int]] = {}
         self.held: dict[str, list[int]] = {"reads_pipes": [], "writes_pipes": [], "socket_pairs": []}
-        for name in os.listdir(f"/proc/{pid}/fd")[:_MOST_HELD]:
+        for name in os.listdir(f"/proc/{pid}/fd")[:_MAX_HELD]:
             with suppress(OSError):
                 self._add(int(name))
 
@@ -49,7 +49,7 @@ class Descriptors:
     def of_call(self, call: SystemCall, memory: ProcessMemory) -> dict[str, Any]:
         """What a thread in this call waits on, as fields of its `ThreadLook`."""
         awaited = self._awaited(call, memory)
-        if not awaited or len(awaited) > _MOST_AWAITED:
+        if not awaited or len(awaited) > _MAX_AWAITED:
             return {}
         facts: dict[str, Any] = {"channels": [self._channel(number, writing) for number, writing in awaited]}
         if len(awaited) == 1 and call.name != "epoll_wait":
@@ -67,11 +67,11 @@ class Descriptors:
         if call.name in ("read", "write"):
             return [(as_int(first), call.name == "write")]
         if call.name in ("poll", "ppoll"):
-            entries = memory.read(first, 8 * min(as_int(second), _MOST_AWAITED + 1))
+            entries = memory.read(first, 8 * min(as_int(second), _MAX_AWAITED + 1))
             polled = struct.iter_unpack("ihh", entries[: len(entries) // 8 * 8])
             return [(number, bool(events & _POLLOUT)) for number, events, _ in polled if number >= 0]
         if call.name in ("select", "pselect"):
-            size = min(as_int(first), _MOST_HELD)
+            size = min(as_int(first), _MAX_HELD)
             sets = [int.from_bytes(memory.read(at, (size + 7) // 8), "little") for at in (second, third)]
             return [
                 (n, bool(writing)) for writing, bits in enumerate(sets) for n in range(size) if bits >> n & 1

@@ -29,7 +29,7 @@ _PAGE, _STACK_BYTES = os.sysconf("SC_PAGE_SIZE"), 4096
 # With pointer authentication, arm64 signs a return address in its upper bits.
 _ADDRESS_MASK = (1 << (48 if os.uname().machine == "aarch64" else 64)) - 1
 # A transport keeps its queues' counters at the start of a segment.
-_PAGES_SEARCHED, _PAGES_OF_A_SEGMENT, _MOST_SEGMENTS = 4096, 32, 64
+_PAGES_SEARCHED, _PAGES_OF_A_SEGMENT, _MAX_SEGMENTS = 4096, 32, 64
 
 
 def read_text(path: str) -> str:
@@ -84,7 +84,7 @@ def shared_memory_digest(pid: int, libraries: Libraries, memory: ProcessMemory) 
     """It changes whenever ranks on one machine pass a message. Only pages that are in memory are read."""
     digest = 0
     with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
-        for start, end in _SHARED.findall(libraries.maps)[:_MOST_SEGMENTS]:
+        for start, end in _SHARED.findall(libraries.maps)[:_MAX_SEGMENTS]:
             first = int(start, 16) // _PAGE
             entries = os.pread(
                 pagemap.fileno(), 8 * min(int(end, 16) // _PAGE - first, _PAGES_SEARCHED), 8 * first

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _LARGEST_OUTPUT = 32 << 20
-_MOST_FRAMES, _LONGEST_NAME = 96, 100
+_MAX_FRAMES, _LONGEST_NAME = 96, 100
 _PACKAGE = re.compile(r".*/(?:site|dist)-packages/(.*)|.*/bin/([^/.]+)$")
 # Under Bazel, `pip --target` or an editable install, only its name shows that a package is a library.
 _LIBRARY = re.compile(
@@ -83,7 +83,7 @@ def _frame(frame: dict[str, Any]) -> list[Any]:
 
 
 def _frames(dumped: list[dict[str, Any]]) -> list[list[Any]]:
-    frames = [_frame(frame) for frame in dumped[:_MOST_FRAMES]]
+    frames = [_frame(frame) for frame in dumped[:_MAX_FRAMES]]
     # Libraries generate methods from text, as a Manager's proxies do. So does `python -c` with a whole script.
     if any(origin == "user" and not _GENERATED.match(file) for _, file, _, origin in frames):
         return [

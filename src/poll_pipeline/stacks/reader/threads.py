@@ -29,7 +29,7 @@ _RANKS = (
 _NUMBER = re.compile(r"(?:^|\0)([A-Z_]+)=([0-9]{1,7})(?=\0)")
 # Where a thread's id lies in the structure that its pthread handle points at: in glibc, and in musl.
 _TID_OFFSETS = {"x86_64": (0x2D0, 0x30), "aarch64": (0xD0, 0x20)}.get(os.uname().machine)
-_MOST_THREADS, _MAX_STACKS_DIGESTED = 8192, 16
+_MAX_THREADS, _MAX_STACKS_DIGESTED = 8192, 16
 _DUMP_SECONDS = 5.0
 _LOADER_POLL_SECONDS = 5.0
 
@@ -65,7 +65,7 @@ class ProcessReader:
         # By the ids that they have in their own PID namespace.
         self._threads: dict[int, dict[str, Any]] = {}
         self._tids = sorted(map(int, os.listdir(f"/proc/{pid}/task")), key=lambda tid: tid != pid)
-        for tid in self._tids[:_MOST_THREADS]:
+        for tid in self._tids[:_MAX_THREADS]:
             with suppress(FileNotFoundError, ProcessLookupError):
                 self._read_thread(tid)
         if not self._threads:
@@ -88,7 +88,7 @@ class ProcessReader:
             "pid": self._pid,
             "own_pid": next(iter(self._threads)),
             "python": self.python,
-            "complete": len(self._tids) <= _MOST_THREADS,
+            "complete": len(self._tids) <= _MAX_THREADS,
             "threads": list(self._threads.values()),
             "catches_alarm": self.python and bool(caught >> (_SIGALRM - 1) & 1),
             "caught": caught,
