@@ -7,6 +7,7 @@ import pytest
 
 from poll_pipeline.model.look import Library
 from poll_pipeline.model.sample import Socket
+from poll_pipeline.terminal.display import print_plain
 from tests.engine.inside import parked
 from tests.engine.story import UNREADABLE, WINDOW, said
 from tests.gpu.rank_story import (
@@ -145,3 +146,10 @@ def test_a_peer_that_is_not_watched_is_noticed_among_many_sockets(has_peer_elsew
     first.trained(15).become(spins()).wait(200)
     second.wait(30).become(spins()).wait(200)
     assert any(pages(gang.lead) for _, gang, _ in as_gang(first, second)) != has_peer_elsewhere
+
+
+def test_a_line_of_watch_gives_each_stack_once(capsys):
+    page = GpuJob().trained(15).become(spins(), DEADLOCKED).wait(180).verdict
+    assert "waits for a lock" in page.advisories[0].summary
+    print_plain(page)
+    assert capsys.readouterr().out.count("waits for a lock") == 1

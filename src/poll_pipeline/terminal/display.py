@@ -1,5 +1,6 @@
 """Picks how a command shows its verdicts: JSON lines, a live view on a terminal, or plain lines in a pipe."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,6 +46,12 @@ def describe_gang(gang: Gang) -> str:
     return f"{gang.name} is {gang.status}. {gang.summary}{victim}"
 
 
+def _without_repeats(note: str, summary: str) -> str:
+    """An advisory often ends with the same stacks as the summary."""
+    first, *rest = re.split(r"(?<=\.) ", note)
+    return " ".join([first, *(sentence for sentence in rest if sentence not in summary)])
+
+
 def print_json(verdict: Verdict) -> None:
     print(verdict.to_json(), flush=True)
 
@@ -53,7 +60,9 @@ def print_plain(verdict: Verdict, name: str | None = None) -> None:
     sentences = [verdict.summary]
     if figures := StepFigures.of(verdict):
         sentences.append(f"Step {figures.describe()}.")
-    sentences += [f"Note: {advisory.summary}" for advisory in verdict.advisories]
+    sentences += [
+        f"Note: {_without_repeats(advisory.summary, verdict.summary)}" for advisory in verdict.advisories
+    ]
     sentences += [
         f"Blind to {blind.signal}: {blind.why}." for blind in verdict.evidence.blind if blind.signal != "all"
     ]

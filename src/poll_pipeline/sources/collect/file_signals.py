@@ -13,6 +13,7 @@ from poll_pipeline.parsers.stat import Stat
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.background_probe import BackgroundProbe
 from poll_pipeline.sources.collect.logs import (
+    FILE_TIME_SLACK,
     FileLogs,
     JobStart,
     StreamLogs,
@@ -28,8 +29,6 @@ HUNG_MOUNT = "check that its mount answers"
 _SHARED_LOG = Unreadable("the watcher's own output goes to the same file", "send one of the two elsewhere")
 # A wall clock read in whole seconds wanders by one against the uptime.
 _CLOCK_JUMP_SECONDS = 5.0
-# File times come from a coarse clock, so a job's first line can seem older than the job.
-_FILE_TIME_SLACK = 2.0
 
 
 class _OutputFiles(NamedTuple):
@@ -67,9 +66,8 @@ class FileSignals:
                 purpose = f"logs {settings.log_globs} {own_logs}"
                 stuck = listing.has_stuck_probe(purpose, settings.probe_timeout)
                 start = job_start or min((process.starttime for process in scope.values()), default=0)
-                first_look = cursor.log_files is None and settings.has_log_rules
-                fresh = self._logs_made_for_the_job(listing) if first_look else ()
-                started = boot_time + start / TICKS_PER_SECOND - _FILE_TIME_SLACK
+                fresh = self._logs_made_for_the_job(listing) if cursor.log_files is None else ()
+                started = boot_time + start / TICKS_PER_SECOND - FILE_TIME_SLACK
                 self._log_files.start(
                     partial(self._read_logs, own_logs, fresh, started, listing, settings, purpose),
                     stuck_elsewhere=stuck,

@@ -36,10 +36,12 @@ _OVERLAP_SECONDS = 5.0
 # A file that is this much older than a dead job's newest may be from another run.
 _LAST_FILES_SECONDS = 60.0
 _OVER_ONE_LUMP = 20_000
+# File times come from a coarse clock, so a job's first line can seem older than the job.
+FILE_TIME_SLACK = 2.0
 
 
 class JobStart(NamedTuple):
-    """What keeps an earlier run's lines from counting for the owner's rules."""
+    """What keeps an earlier run's lines from counting, as errors or for the owner's rules."""
 
     # On the probed machine's wall clock.
     time: float = 0.0
@@ -136,20 +138,16 @@ def read_log_files(
             matches.append(search_undated(read, settings, skipped=cut))
         if file.dated or info.mtime >= max(started.time, logs[-1].mtime - _LAST_FILES_SECONDS):
             scanner = scanners.setdefault(info.identity, ErrorScanner())
+            seen: list[LoggedError] = []
             if cut:
-                errors += errors_in_file(
-                    scanner,
-                    files,
-                    gap := _gap(file, span, started),
-                    info.mtime,
-                    listing.wall,
-                    settings,
-                    purpose,
-                )
+                gap = _gap(file, span, started)
+                seen += errors_in_file(scanner, files, gap, info.mtime, listing.wall, settings, purpose)
                 if gap.offset + gap.length < span.offset:
                     scanner.skip()
-            errors += scanner.read([(info.mtime, data)], listing.wall, settings)
-            crashed = scanner.ends_in_crash
+            seen += scanner.read([(info.mtime, data)], listing.wall, settings)
+            if _holds_its_errors(file, started, ends_in_crash=scanner.ends_in_crash):
+                errors += seen
+                crashed = scanner.ends_in_crash
         most = _digested_bytes(file)
         lines = split_lines(data[-most:])
         lines = lines[1:] or lines if cut or len(data) > most else lines
@@ -170,6 +168,11 @@ def read_log_files(
         positions,
         listing.clock,
     )
+
+
+def _holds_its_errors(file: _Unread, job: JobStart, *, ends_in_crash: bool) -> bool:
+    """A file that is appended to may hold an earlier run's error. A living job's is the last that it wrote."""
+    return file.dated or job.ended or (ends_in_crash and file.info.mtime > job.time + FILE_TIME_SLACK)
 
 
 def _gap(file: _Unread, read: Span, job: JobStart) -> Span:
