@@ -9,9 +9,9 @@ from statistics import mean, median
 import pytest
 
 from poll_pipeline.settings import Settings
-from poll_pipeline.simulation.ring import node
-from poll_pipeline.simulation.ring.trial import run_trial
 from poll_pipeline.watching.recording import replay
+from tests.simulation.ring import node
+from tests.simulation.ring.trial import run_trial
 
 
 @pytest.fixture(scope="module")

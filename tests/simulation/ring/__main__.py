@@ -1,8 +1,8 @@
 """Prints the figures in docs/benchmarks.md."""
 
 from poll_pipeline.settings import Settings
-from poll_pipeline.simulation.ring.faults import FAULTS
-from poll_pipeline.simulation.ring.trial import run_trial
+from tests.simulation.ring.faults import FAULTS
+from tests.simulation.ring.trial import run_trial
 
 _SEEDS = 200
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from random import Random
 
-from poll_pipeline.simulation.ring.node import Hang, Node
 from poll_pipeline.verdict import Exit
+from tests.simulation.ring.node import Hang, Node
 
 Script = Iterator[int]
 Fault = Callable[[Node, Sequence[Node], Random], Script]

@@ -8,8 +8,8 @@ from random import Random
 from poll_pipeline.engine import History, judge
 from poll_pipeline.gangs import GangHistory, GangJudgement, Member, judge_gang
 from poll_pipeline.settings import Settings
-from poll_pipeline.simulation.ring.faults import FAULTS
-from poll_pipeline.simulation.ring.node import SIZE, Node
+from tests.simulation.ring.faults import FAULTS
+from tests.simulation.ring.node import SIZE, Node
 
 _MISSED_POLLS = 0.03
 
