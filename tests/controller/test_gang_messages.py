@@ -16,6 +16,7 @@ from poll_pipeline.kube.leases import LeaseName
 from poll_pipeline.model.pod import Pod
 from poll_pipeline.publishing.handover import Told, gang_key, handover_lease, read_handovers
 from poll_pipeline.publishing.outbox import close_all
+from poll_pipeline.publishing.published import VERDICT_ANNOTATION
 from poll_pipeline.settings import Settings
 from poll_pipeline.verdict import Advisory, Failure, FailureKind
 from poll_pipeline.watching.history_store import HistoryStore
@@ -217,6 +218,34 @@ def test_a_quick_successor_delivers_what_its_predecessor_did_not(fleet, down, ne
 
 def test_whoever_raised_the_alarm_tells_of_its_end(fleet):
     fleet.run([905], HUNG)
+    fleet.start_agent()
+    fleet.start_controller()
+    fleet.run([920], HUNG)
+    fleet.run([1000, 1015, 1100], well(1000))
+    assert sorted(fleet.heard()) == [(pod, status) for pod in "ab" for status in ("running", "stalled")]
+
+
+def speak_as_the_first_release(fleet, members):
+    """Its agents sent each member's message, and their annotations had no `announced`."""
+    fleet.run([905], members)
+    for one in members:
+        annotations = fleet.api.leases.objects[pod_path(one.pod.name)]["metadata"]["annotations"]
+        published = json.loads(annotations[VERDICT_ANNOTATION])
+        del published["announced"]
+        annotations[VERDICT_ANNOTATION] = json.dumps(published)
+
+
+@pytest.mark.parametrize("news", ["stalled", "dead", "done"])
+def test_an_upgrade_repeats_nothing_that_the_members_said(fleet, news):
+    speak_as_the_first_release(fleet, NEWS[news])
+    fleet.start_agent()
+    fleet.start_controller()
+    fleet.run([920, *LATER], NEWS[news])
+    assert sorted(fleet.heard()) == [("a", news), ("b", news)]
+
+
+def test_members_end_an_alarm_that_they_raised_before_an_upgrade(fleet):
+    speak_as_the_first_release(fleet, HUNG)
     fleet.start_agent()
     fleet.start_controller()
     fleet.run([920], HUNG)

@@ -11,7 +11,7 @@ from poll_pipeline.agent.news import News
 from poll_pipeline.kube.client import ApiError, Kube
 from poll_pipeline.model.reasons import Trait, has_trait
 from poll_pipeline.publishing.changes import is_alarm, only_ends_an_alarm
-from poll_pipeline.publishing.handover import ALARM, FINISHED, StoredHandover, read_handovers
+from poll_pipeline.publishing.handover import ALARM, FINISHED, OPEN, StoredHandover, read_handovers
 from poll_pipeline.util.loops import Loop
 from poll_pipeline.verdict import STALLS, Status
 
@@ -19,8 +19,6 @@ _log = logging.getLogger(__name__)
 _MAX_HELD = 1000
 # An API server that has been away for this long has cut the controller off too.
 _MAX_UNREADABLE_SECONDS = 90.0
-# In `announced`, while the agent owes the end of an alarm that it raised.
-_OPEN = "open"
 
 
 class HeldNews:
@@ -57,7 +55,7 @@ class HeldNews:
 
     def hold(self, news: News, backlog: Backlog) -> None:
         with self._lock:
-            if _OPEN in self.announced(news.subject) and not news.advisory:
+            if OPEN in self.announced(news.subject) and not news.advisory:
                 self._release(news, backlog)
                 return
             self._held.append((news, backlog))
@@ -75,9 +73,9 @@ class HeldNews:
             if is_alarm(verdict) or verdict.status is Status.DONE:
                 announced[FINISHED if verdict.status is Status.DONE else ALARM] = at
             if verdict.status in (*STALLS, Status.DEAD):
-                announced[_OPEN] = at
+                announced[OPEN] = at
             elif verdict.status is not Status.UNKNOWN or has_trait(verdict.reason, Trait.DISRUPTION):
-                announced.pop(_OPEN, None)
+                announced.pop(OPEN, None)
 
     def review(self, now: float) -> None:
         """Drop what the controller has dealt with, and send what it will not."""
@@ -89,7 +87,7 @@ class HeldNews:
         with self._lock:
             held, self._held = self._held, []
             for news, backlog in held:
-                if _OPEN in self.announced(news.subject) and not news.advisory:
+                if OPEN in self.announced(news.subject) and not news.advisory:
                     self._release(news, backlog)
                 elif any(_covers(record, news) for record in records or ()):
                     backlog.settle(news)
@@ -115,7 +113,7 @@ class HeldNews:
         if (
             not news.advisory
             and only_ends_an_alarm(news.verdict)
-            and _OPEN not in self.announced(news.subject)
+            and OPEN not in self.announced(news.subject)
         ):
             # The alarm was the controller's, or there was none.
             backlog.settle(news)

@@ -21,6 +21,8 @@ _GROUP = "coordination.k8s.io/v1"
 _MARK = "poll-pipeline/gang-messages"
 # Besides the advisories' names, what a message can be about.
 ALARM, FINISHED = "alarm", "finished"
+# Beside those in a publication's `announced`, while the agent owes the end of an alarm that it raised.
+OPEN = "open"
 
 
 class Told(NamedTuple):

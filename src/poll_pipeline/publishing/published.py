@@ -22,6 +22,7 @@ from poll_pipeline.model.ranking import worst_first
 from poll_pipeline.model.reasons import Reason
 from poll_pipeline.model.stack_budget import with_stacks_within
 from poll_pipeline.publishing.changes import stall_digest
+from poll_pipeline.publishing.handover import ALARM, FINISHED, OPEN
 from poll_pipeline.publishing.outbox import DeliveryError
 from poll_pipeline.publishing.step_reports import with_latest_step
 from poll_pipeline.publishing.tenants.lease_copies import NoCopyError
@@ -64,15 +65,14 @@ class Publication:
         """The verdict's JSON, with its stacks cut to size and the other fields beside its own."""
         agent = {"namespace": self.agent.namespace, "lease": self.agent.lease}
         verdict = with_stacks_within(self.verdict, _STACK_BYTES)
-        more: dict[str, object] = {"agent": agent}
-        more |= {"announced": self.announced} if self.announced else {}
+        more = {"agent": agent, "announced": self.announced}
         return json.dumps(verdict.to_dict() | more, separators=(",", ":"))
 
 
 @dataclass(frozen=True, slots=True)
 class _Origin:
     agent: LeaseName
-    announced: dict[str, float] = field(default_factory=dict)
+    announced: dict[str, float] | None = None
 
 
 _ORIGIN = TypeAdapter(_Origin)
@@ -85,7 +85,17 @@ def read_publication(pod: Pod, annotation: str = VERDICT_ANNOTATION) -> Publicat
         verdict, origin = verdict_adapter().validate_json(text), _ORIGIN.validate_json(text)
     except ValidationError:
         return None
-    return Publication(verdict, origin.agent, origin.announced) if _is_about(verdict, pod) else None
+    if not _is_about(verdict, pod):
+        return None
+    announced = _announced_by_first_release(verdict) if origin.announced is None else origin.announced
+    return Publication(verdict, origin.agent, announced)
+
+
+def _announced_by_first_release(verdict: Verdict) -> dict[str, float]:
+    """Its agents write no `announced`. They send every message themselves, also for a gang's members."""
+    if verdict.status in (*STALLS, Status.DEAD):
+        return dict.fromkeys((ALARM, OPEN), verdict.time.timestamp())
+    return {FINISHED: verdict.time.timestamp()} if verdict.status is Status.DONE else {}
 
 
 def _is_about(verdict: Verdict, pod: Pod) -> bool:
