@@ -65,11 +65,10 @@ push() {
         "$ENGINE" push $insecure "$name"
     done
     cp -RL $chart "$scratch/chart"
-    sed "/^image:/,/^[a-z]/ {
-        s|^  repository: .*|  repository: \"$repository\"|
-        s|^  tag: .*|  tag: \"$tag\"|
-    }" $chart/values.yaml >"$scratch/chart/values.yaml"
-    helm package "$scratch/chart" --destination "$scratch" >/dev/null
+    sed "/^image:/,/^[a-z]/ s|^  repository: .*|  repository: \"$repository\"|" \
+        $chart/values.yaml >"$scratch/chart/values.yaml"
+    # The tag is not among the values, where `helm upgrade --reuse-values` would keep the old one.
+    helm package "$scratch/chart" --app-version "$tag" --destination "$scratch" >/dev/null
     # Beside the image, the chart would take its name and tag.
     helm push ${PLAIN_HTTP:+--plain-http} "$scratch"/*.tgz "oci://$REGISTRY/charts"
     echo "Pushed the image $repository:$tag, and a chart that runs it. To install:"

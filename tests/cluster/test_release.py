@@ -72,6 +72,8 @@ def test_the_pushed_chart_runs_the_pushed_image(port, tmp_path):
     repository, _, tag = image.rpartition(":")
     assert repository == f"{registry}/poll-pipeline"
     assert set(json.loads(get(port, "/v2/team/poll-pipeline/tags/list")[1])["tags"]) == {tag, VERSION}
+    # `helm upgrade --reuse-values` would hold on to a tag among the values.
+    assert yaml.safe_load(call("helm", "show", "values", chart, "--plain-http"))["image"]["tag"] == ""
 
     call("buildah", "rmi", image, f"{repository}:{VERSION}")
     container = call("buildah", "from", "--quiet", "--pull-always", "--tls-verify=false", image).strip()
