@@ -186,7 +186,7 @@ def measure():
         scrape, others = peers.scrape_cost(len(pids) * THREADS), pod_watches(namespace)
         with node_agent(namespace, image, print_verdicts="changes") as agent:
             only_changes = agent.printed()
-        with node_agent(namespace, image) as agent, peers.BareReads(pids) as bare:
+        with node_agent(namespace, image, print_verdicts="all") as agent, peers.BareReads(pids) as bare:
             printed, watches, reads = agent.printed(), pod_watches(namespace) - others, []
             working = agent.spend(TICKS_A_WINDOW, lambda: reads.append(timed(bare, time.thread_time)))
             agent.require(PODS, is_working, "working")

@@ -56,6 +56,23 @@ def test_the_api_server_takes_each_mode_with_its_options_on(namespace, mode):
     assert '"image": "localhost/poll-pipeline:20261225"' in json.dumps(objects)
 
 
+@pytest.mark.parametrize(
+    ("mode", "values", "printed"),
+    [
+        ("node", {}, ["changes"]),
+        ("exec", {}, ["changes"]),
+        ("node", {"settings": {"print_verdicts": "all"}}, ["all"]),
+        ("node", {"env": [{"name": "POLL_PIPELINE_PRINT_VERDICTS", "value": "all"}]}, ["all"]),
+        # `status` takes a sidecar that prints nothing for lost.
+        ("sidecar", {}, []),
+    ],
+)
+def test_agents_print_only_changes_unless_told_otherwise(namespace, mode, values, printed):
+    pod = agent_pod(namespace, mode, **values)["spec"]
+    variables = pod.get("initContainers", pod["containers"])[0]["env"]
+    assert [one["value"] for one in variables if one["name"] == "POLL_PIPELINE_PRINT_VERDICTS"] == printed
+
+
 def test_the_node_agent_has_three_capabilities_and_writes_only_its_own_directory(namespace):
     pod = agent_pod(namespace, "node")["spec"]
     (container,) = pod["containers"]

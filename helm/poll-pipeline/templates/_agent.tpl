@@ -34,6 +34,17 @@ tolerations:
 {{- end }}
 {{- end }}
 
+{{/*
+A line for each pod at each tick would be hundreds of MB a day in a node's logs.
+The default is here and not in values.yaml, which `helm upgrade --reuse-values` ignores.
+*/}}
+{{- define "poll-pipeline.agentEnv" -}}
+{{- if not (or (hasKey .Values.settings "print_verdicts") (regexMatch `(?i)"POLL_PIPELINE_PRINT_VERDICTS"` (toJson .Values.env))) }}
+- {name: POLL_PIPELINE_PRINT_VERDICTS, value: changes}
+{{- end }}
+{{- include "poll-pipeline.env" . }}
+{{- end }}
+
 {{- define "poll-pipeline.agentArgs" -}}
 - serve
 - --mode={{ .Values.mode }}

@@ -25,7 +25,7 @@ spec:
           args:
             {{- include "poll-pipeline.agentArgs" . | nindent 12 }}
           env:
-            {{- include "poll-pipeline.env" . | trim | nindent 12 }}
+            {{- include "poll-pipeline.agentEnv" . | trim | nindent 12 }}
           {{- include "poll-pipeline.probes" . | nindent 10 }}
           volumeMounts:
             - {name: state, mountPath: /state}

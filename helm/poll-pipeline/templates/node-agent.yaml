@@ -50,7 +50,7 @@ spec:
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
             {{- end }}
-            {{- include "poll-pipeline.env" . | trim | nindent 12 }}
+            {{- include "poll-pipeline.agentEnv" . | trim | nindent 12 }}
           {{- include "poll-pipeline.probes" . | nindent 10 }}
           volumeMounts:
             - {name: pod-logs, mountPath: {{ quote $podLogs }}, readOnly: true}
