@@ -162,6 +162,7 @@ def test_settings_of_every_shape_reach_the_agent_as_they_were_written(namespace,
         "ignore_log_patterns": ["^a{1,3}: <b> 'c' \"d\"$", r"\d+$(POD_NAME)"],
         "ignore_processes": [],
         "match": "train.py # {{ .Release.Name }}",
+        "print_verdicts": "all",
     }
     config = tmp_path / "settings.yaml"
     config.write_text(json.dumps(settings))
