@@ -26,12 +26,12 @@ def build_flags(base):
     return "--isolation=chroot", "--layers", "--pull-never", *inputs
 
 
-def build_image(cluster):
+def build_image(cluster, source=CHECKOUT):
     """Layers are cached, and the tag names the content, so runs that share the cluster keep their own image."""
     flags = build_flags(cluster.base_image())
     with lock("product-image"), tempfile.TemporaryDirectory() as scratch:
         id_file, archive = Path(scratch, "id"), Path(scratch, "image.tar")
-        call("buildah", "bud", *flags, f"--iidfile={id_file}", CHECKOUT)
+        call("buildah", "bud", *flags, f"--iidfile={id_file}", source)
         image_id = id_file.read_text().removeprefix("sha256:")
         image = Image(REPOSITORY, f"test-{image_id[:12]}")
         if str(image) not in cluster.on_node("ctr", "--namespace=k8s.io", "images", "list", "--quiet"):
