@@ -3,6 +3,7 @@
 import json
 import shutil
 from contextlib import ExitStack
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ from poll_pipeline.agent.backlog import Backlog
 from poll_pipeline.agent.loop import Agent
 from poll_pipeline.agent.notifier import OutputSet
 from poll_pipeline.kube.leases import LeaseName
+from poll_pipeline.model.look import Look
 from poll_pipeline.model.pod import Pod
 from poll_pipeline.model.series import Series, SeriesRecorder
 from poll_pipeline.publishing.changes import stall_digest
@@ -20,10 +22,12 @@ from poll_pipeline.publishing.published import Publication
 from poll_pipeline.settings import Settings
 from poll_pipeline.sources.cursor import Cursor
 from poll_pipeline.sources.protocols import Source
+from poll_pipeline.stacks.ends import End
 from poll_pipeline.watching.history_store import HistoryStore
 from poll_pipeline.watching.state_directory import StateDirectory
 from tests.agent.test_loop import Crashed, Scripted, running
-from tests.engine.story import WINDOW, Story, said, wedged_story
+from tests.engine.inside import InsideStory, parked
+from tests.engine.story import MAIN, WINDOW, Story, said, wedged_story
 from tests.support.formats import FORMATS, leaves
 from tests.support.receiver import Receiver, series
 from tests.support.waiting import wait_for
@@ -155,6 +159,30 @@ def test_a_failing_directory_alerts_and_withdraws_no_wedge(watch, receiver, tmp_
     assert {(said(found), found.since) for found in agent.seen} == {(said(wedge), wedge.since)}
     wait_for(lambda: len(receiver.posts) == 2, "the message that could not be noted as sent")
     assert len(delivery_ids(receiver)) == 1
+
+
+def test_a_page_stands_while_the_first_releases_stacks_are_read_again(watch, tmp_path):
+    story = InsideStory().alone(parked(MAIN, "train.py:step", state="T"))
+    story.run(60, cores=1, log="new")
+    story.change(MAIN, state="T")
+    stall = story.run(2 * WINDOW)
+    # That release did not store who waits at an end, or for what.
+    looks = story.history.looks
+    ends = tuple(End(*end[:5]) for end in looks.analysis.ends)
+    old = replace(looks, analysis=replace(looks.analysis, ends=ends, waits=None))
+    HistoryStore(tmp_path).save(Told((), story.settings), replace(story.history, looks=old, page=None))
+    story.run(90)
+    look = Look(clock=story.clock, processes=story.inside)
+    # A look takes a tick or two to come back.
+    samples = [
+        replace(
+            one,
+            readings=replace(one.readings, look=replace(look, clock=one.readings.clock) if n > 1 else None),
+        )
+        for n, one in enumerate(story.samples[-6:])
+    ]
+    agent = watch(samples, pod=trainer(stall), vouched=[stall_digest(stall)])
+    assert [(said(found), found.since) for found in agent.seen] == [("stalled stopped high", stall.since)] * 6
 
 
 def test_what_could_not_be_written_is_written_once_there_is_room(tmp_path, caplog):

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Collection
+from dataclasses import replace
 
 from poll_pipeline.agent.backlog import Backlog, Death
 from poll_pipeline.agent.checkpoints import Checkpoints
@@ -20,6 +21,7 @@ from poll_pipeline.publishing.changes import (
     predates,
     resume_stall,
     stall_digest,
+    with_stall,
 )
 from poll_pipeline.sources.cursor import Cursor
 from poll_pipeline.sources.protocols import Source
@@ -53,6 +55,7 @@ class WorkloadReporter:
         before = self._notifier.predecessor
         # What the pod's annotation claimed when this agent first saw it, while that may still hold.
         self._claimed_stall = before if before and before.status in STALLS else None
+        self._rereads_stacks = False
         self._death: str | None = None
 
     def recall(self, inherited_stalls: Collection[str]) -> History:
@@ -63,7 +66,8 @@ class WorkloadReporter:
             # Averaged across the gap, the work that came before the stall would pass for progress.
             self.source.cursor = Cursor()
             return History()
-        return history
+        self._rereads_stacks = history.looks.is_outdated
+        return replace(history, looks=replace(history.looks, taken=0)) if self._rereads_stacks else history
 
     def take(self, judged: Judgement, inherited_stalls: Collection[str]) -> None:
         self.latest = judged
@@ -139,11 +143,14 @@ class WorkloadReporter:
         stall = self._claimed_stall
         if stall is None or isinstance(judged.sample.readings, Unreadable):
             return judged.verdict
-        upheld = (
-            resume_stall(stall, judged.verdict, judged.history)
-            if stall_digest(stall) in inherited_stalls
-            else None
-        )
+        verdict, history = judged.verdict, judged.history
+        if stall_digest(stall) not in inherited_stalls:
+            upheld = None
+        elif self._rereads_stacks and history.looks.taken < 2 and verdict.status in STALLS:
+            # Until two new looks are in, the stall's cause and confidence could only seem to change.
+            upheld = with_stall(verdict, stall, stall.summary)
+        else:
+            upheld = resume_stall(stall, verdict, history)
         if upheld is None:
             self._claimed_stall = None
         return upheld or judged.verdict

@@ -37,6 +37,11 @@ class LookHistory:
         """One look can catch a healthy job at an unlucky moment, so only two in a row prove anything."""
         return self.analysis if self.agreeing > 1 else None
 
+    @property
+    def is_outdated(self) -> bool:
+        """The first release stored it, without the waits from which most causes are named."""
+        return self.analysis is not None and self.analysis.waits is None
+
     def observe(
         self,
         readings: Readings,
