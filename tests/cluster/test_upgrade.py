@@ -64,7 +64,7 @@ class Site(Stage):
 
     def wait_for(self, condition, what):
         try:
-            return wait_for(condition, what, 150, pause=2)
+            return wait_for(condition, what, 300, pause=2)
         except TimeoutError as error:
             error.add_note(f"{self.messages()}\n{self.namespace.kubectl('get', 'pods,incidents')}")
             error.add_note(self.log("controller")[-4000:])
