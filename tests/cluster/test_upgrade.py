@@ -55,7 +55,7 @@ class Site(Stage):
             "node": {"stateHostPath": "/run/poll-pipeline"},
             "resources": {"requests": {"cpu": "200m"}},
             "controller": {"resources": {"requests": {"cpu": "200m"}}},
-            "settings": settings | {"webhook_url": receiver.url},
+            "settings": settings | {"lease_interval": 10, "webhook_url": receiver.url},
             "incidents": {"enabled": True},
             "admissionPolicy": {"enabled": True},
             "recovery": POLICY,
@@ -96,6 +96,10 @@ class Site(Stage):
     def ask(self, *command, **options):
         done = self.namespace.run("poll-pipeline", *command, **options)
         return [json.loads(line) for line in done.stdout.splitlines()]
+
+    def totals_of_steps(self, kubeconfig):
+        verdicts = self.ask("status", "--json", kubeconfig=kubeconfig)
+        return [verdict["progress"]["total"] for verdict in verdicts if verdict["progress"]]
 
     def runs_only(self, image):
         pods = self.namespace.pods(OURS)
@@ -149,8 +153,10 @@ def have_a_bad_night(site):
     site.receiver.status = 503
     site.open("crash")
     site.wait_for(lambda: any(b'"unheard"' in post.body for post in site.receiver.posts), "a refused message")
+    ended = ["Pod/unheard", "failed"]
     site.wait_for(
-        lambda: any(one["owner"] == "Pod/unheard" for one in site.incidents().values()), "its incident"
+        lambda: any([one["owner"], one.get("ending")] == ended for one in site.incidents().values()),
+        "its end",
     )
 
 
@@ -179,7 +185,8 @@ def test_an_upgrade_loses_nothing_and_repeats_nothing(cluster, old_chart, image,
         viewer = namespace.kubeconfig_with_role("view")
         verdicts = {one["workload"]["pod"]: one for one in site.ask("status", "--json", kubeconfig=viewer)}
         assert [verdicts["locked"][key] for key in ("status", "since")] == ["stalled", stall["since"]]
-        assert verdicts["healthy"]["progress"]["total"] == 99999
+        # Steps travel on the agent's Lease, and so come with a renewal.
+        site.wait_for(lambda: 99999 in site.totals_of_steps(viewer), "the healthy job's steps")
         assert site.log("agent").count('"pod":"healthy"') <= 3
         assert namespace.get("configmap/poll-pipeline-agents")
         assert namespace.run("poll-pipeline", "incidents", "--totals", kubeconfig=viewer).returncode == 0
