@@ -64,7 +64,7 @@ def watch(tmp_path):
         source = Told(samples, Settings(**{"print_verdicts": "changes"} | settings))
         source.pod, outputs = pod, OutputSet(source.settings, api)
         stack.callback(close_all, outputs.outboxes.values(), 60)
-        heartbeat = SimpleNamespace(inherited=frozenset(vouched), vouch=lambda _: None)
+        heartbeat = SimpleNamespace(inherited=frozenset(vouched), confirm_stalls=lambda _: None)
         agent = Agent(Scripted(source), source.settings, outputs, HistoryStore(tmp_path), heartbeat)
         agent.seen, agent.outboxes = [], outputs.outboxes
         tick(agent, len(samples))
