@@ -204,7 +204,9 @@ def test_an_upgrade_loses_nothing_and_repeats_nothing(cluster, old_chart, image,
         assert stalls == {"later": 1, "retried": 1}
         totals = json.loads(namespace.run("poll-pipeline", "incidents", "--totals").stdout)
         assert totals["lost"] > 0
-        assert "forbidden" not in (site.log("controller") + site.log("agent")).lower()
+        # A verdict may say that a release for one namespace can't look for dcgm-exporter in others.
+        logged = (site.log("controller") + site.log("agent")).lower().splitlines()
+        assert [line for line in logged if "forbidden" in line and not line.startswith('{"schema"')] == []
 
 
 def kept_of(incidents):
