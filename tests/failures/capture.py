@@ -1,6 +1,7 @@
 """Captures the logs of real runs of tests/workloads/crashes.py: `python -m tests.failures.capture [NAME...]`."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -35,7 +36,8 @@ def capture(name):
         done = subprocess.run(
             command, env=env, cwd=directory, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=False
         )
-    text = done.stdout.decode()
+    # Lightning advertises other products.
+    text = re.sub(r".* Tip: .*\n", "", done.stdout.decode())
     for own, plain in (
         (directory, "/app"),
         (sys.prefix, "/opt/venv"),

@@ -16,6 +16,7 @@ from poll_pipeline.util.loops import Loop
 from poll_pipeline.verdict import STALLS, Status
 
 _log = logging.getLogger(__name__)
+# Past this the oldest is dropped. Sending it would flood the receiver with one large gang's members.
 _MAX_HELD = 1000
 # An API server that has been away for this long has cut the controller off too.
 _MAX_UNREADABLE_SECONDS = 90.0
