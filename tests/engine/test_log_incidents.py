@@ -50,3 +50,23 @@ def test_a_complaint_from_the_kubelet_is_not_a_silent_log():
         read_container_log(
             lambda **_: b"unable to retrieve container logs", None, Listing(0, 0, {}), Settings()
         )
+
+
+def test_the_later_lumps_of_a_bar_are_no_complaint():
+    """The kubelet stamps only the start of a line, unless it is asked for the log's last piece."""
+    now = time.time()
+
+    def lump(step):
+        return b"".join(b"\r%d/9000 [00:10<01:00, 50.00it/s]" % n for n in range(step - 5, step + 1))
+
+    def read(step, age, position):
+        stamp = f"{datetime.fromtimestamp(now - age, UTC):%Y-%m-%dT%H:%M:%S}.000000000Z ".encode()
+
+        def fetch(seconds, lines):
+            return lump(step) if seconds else stamp + lump(step)
+
+        return read_container_log(fetch, position, Listing(100.0 - age, now - age, {}), Settings())
+
+    second = read(500, 0, read(100, 30, None).position)
+    assert second.logs.lines
+    assert not read(500, 0, second.position).logs.lines

@@ -215,12 +215,8 @@ def read_container_log(
     if seconds and position and position.stamp and settings.has_log_rules:
         # Back to the last line taken: only that shows that none was lost in between.
         seconds = max(seconds, listing.wall - position.stamp + _OVERLAP_SECONDS)
-    data = fetch(seconds=seconds, lines=most)
+    data, entries = _fetch_entries(fetch, seconds, most)
     stamp, length = (position.stamp, position.length) if position else (0.0, 0)
-    entries = stamped_entries(data)
-    if data.strip() and not entries:
-        # The kubelet has already sent status 200 when it finds that it cannot read the log.
-        raise ReadError("the kubelet sent a complaint in place of the container's log")
     # After the node's clock is set back, new lines bear older stamps than the last one taken.
     if stamp > listing.wall + _OVERLAP_SECONDS:
         stamp, length = 0.0, 0
@@ -268,6 +264,20 @@ def read_container_log(
         ),
         StreamPosition(stamp, length, listing.clock),
     )
+
+
+def _fetch_entries(
+    fetch: ContainerLog, seconds: float | None, lines: int
+) -> tuple[bytes, list[tuple[float, bytes]]]:
+    data = fetch(seconds=seconds, lines=lines)
+    entries = stamped_entries(data)
+    if entries or not data.strip():
+        return data, entries
+    if seconds is None:
+        # The kubelet has already sent status 200 when it finds that it cannot read the log.
+        raise ReadError("the kubelet sent a complaint in place of the container's log")
+    # It gives no stamp to the rest of a line that began earlier, such as a progress bar, unless that comes first.
+    return _fetch_entries(fetch, None, 1)
 
 
 def _lost_lines(
