@@ -1,8 +1,13 @@
 """When a pod of `helm test` passes. tests/cluster/test_install.py runs the real thing."""
 
+import sys
+
 import pytest
 
 from poll_pipeline.doctor.sample_job import fault_in
+from tests.real.rig import POLL_PIPELINE
+from tests.support.processes import Sessions
+from tests.support.stream import VerdictStream
 
 
 def observed(*statuses, reason="some-reason"):
@@ -35,3 +40,14 @@ def test_a_failure_says_what_was_seen():
     assert fault_in(observed("stalled"), wedged=True, hold=0) == (
         "it is stalled (some-reason): A summary. Blind to sockets: permission denied."
     )
+
+
+@pytest.mark.slow
+def test_the_wedged_job_is_a_wedge_to_a_watcher_that_reads_its_stacks(tmp_path):
+    program = "from poll_pipeline.doctor.sample_job import main; main()"
+    options = ["wedged", "--window=3", "--interval=1", f"--verdict={(tmp_path / 'none').as_uri()}"]
+    with Sessions() as sessions:
+        pid = sessions.start([sys.executable, "-c", program, *options], tmp_path / "log")
+        command = [POLL_PIPELINE, "watch", f"--pid={pid}", "--json", "--interval=0.3s", "--stall-after=3s"]
+        with VerdictStream(command) as watcher:
+            watcher.wait_for(lambda v: v["status"] == "transfer-wedged" and v["evidence"]["stacks"])

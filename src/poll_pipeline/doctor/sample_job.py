@@ -20,6 +20,8 @@ from poll_pipeline.util.durations import parse_duration
 _PATIENCE_SECONDS = 240.0
 # Seldom enough that the reads stay far below the floors, and so are not taken for progress.
 _POLL_SECONDS = 3.0
+# A socket that has carried only a few bytes is not taken for a download.
+_CHUNKS, _CHUNK_BYTES = 256, 16 << 10
 
 # The seconds since the start, and the verdict that stood then.
 Observation = tuple[float, dict[str, Any] | None]
@@ -63,11 +65,14 @@ def _observe(url: str) -> Iterator[Observation]:
 
 
 def _abandoned_download() -> socket.socket:
-    """A connection whose server sent a little and hung up."""
+    """A connection whose server hung up in the middle of a body, of which the last chunk is unread."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         client = socket.create_connection(server.getsockname())
         with server.accept()[0] as connection:
-            connection.sendall(b"the start of a model")
+            for _ in range(_CHUNKS):
+                connection.sendall(bytes(_CHUNK_BYTES))
+                client.recv(_CHUNK_BYTES, socket.MSG_WAITALL)
+            connection.sendall(bytes(_CHUNK_BYTES))
     return client
 
 
