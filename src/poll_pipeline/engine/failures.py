@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from datetime import UTC, datetime
 
 from poll_pipeline.engine.endings import describe_exit
 from poll_pipeline.engine.finding import Finding, advice
@@ -14,6 +13,7 @@ from poll_pipeline.model.errors import LoggedError, Origin
 from poll_pipeline.model.sample import LastLines, Readings, Sample
 from poll_pipeline.model.signal_names import CRASHES, SIGNALS, signal_name
 from poll_pipeline.settings import Settings
+from poll_pipeline.util.formatting import timestamp
 from poll_pipeline.verdict import Exit, Failure, FailureKind, Remedy, Status
 
 _REMEDIES = {
@@ -87,7 +87,7 @@ def failure_of(history: History, time: float, ending: Exit | None = None) -> Fai
     failure = Failure(
         kind=error.kind if error else crashed,
         summary="",
-        time=datetime.fromtimestamp(round(max(0.0, first.time if first else time), 3), UTC),
+        time=timestamp(first.time if first else time),
         error=(error and error.type) or (signal_name(signal) if signal else None),
         frame=error.frame if error else None,
         rank=error.rank if error else None,

@@ -1,7 +1,6 @@
 """The order of decision: one sample in, one verdict out."""
 
 from dataclasses import replace
-from datetime import UTC, datetime
 
 from poll_pipeline.engine import endings, liveness, policy
 from poll_pipeline.engine.blindness import unknown_if_blind
@@ -19,6 +18,7 @@ from poll_pipeline.engine.stall_context import StallContext
 from poll_pipeline.model.reasons import Reason, Trait, has_trait
 from poll_pipeline.model.sample import Detail, Presence, Readings, Sample, Unreadable
 from poll_pipeline.settings import Settings
+from poll_pipeline.util.formatting import timestamp
 from poll_pipeline.verdict import ENDINGS, STALLS, Blindness, Confidence, Evidence, Signal, Status, Verdict
 
 _NOT_READ = Detail(sockets=Unreadable("they were not read on this tick"))
@@ -69,14 +69,14 @@ def judge(history: History, sample: Sample, settings: Settings) -> tuple[History
         last_exit=lifecycle.exit or history.main_exit or lifecycle.last_exit or history.last_exit,
     )
     return history, Verdict(
-        time=_timestamp(sample.time),
+        time=timestamp(sample.time),
         workload=sample.workload,
         status=finding.status,
         reason=finding.reason.value,
         confidence=finding.confidence,
         summary=finding.summary,
-        since=_timestamp(history.status_since),
-        last_progress=None if progress_age is None else _timestamp(sample.time - progress_age),
+        since=timestamp(history.status_since),
+        last_progress=None if progress_age is None else timestamp(sample.time - progress_age),
         quiet_seconds=quiet,
         phase=history.phase,
         suspect=finding.suspect and finding.suspect.value,
@@ -191,8 +191,3 @@ def _judge_by_rules(
             history, rules=history.rules.excused_until(sample.time - settings.quiet_until.timestamp())
         )
     return history, apply_rules(finding, history, sample, readings.logs, settings, excused=excused)
-
-
-def _timestamp(seconds: float) -> datetime:
-    # A file can carry any date at all, and its age must not make the verdict fail.
-    return datetime.fromtimestamp(round(max(seconds, 0.0), 3), UTC)

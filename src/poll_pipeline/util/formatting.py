@@ -1,5 +1,7 @@
 """Quantities as people read them, and other people's text made safe to show."""
 
+from datetime import UTC, datetime
+
 
 def describe_duration(seconds: float) -> str:
     """Round a span to what a reader needs: `4.5 s`, `16 min`, `7.8 h`."""
@@ -37,3 +39,8 @@ def shorten(text: str, longest: int) -> str:
     """Cut out the middle, since a message names its subject first and the fix last."""
     kept = (longest - 1) // 2
     return text if len(text) <= longest else f"{text[:kept]}…{text[-kept:]}"
+
+
+def timestamp(seconds: float) -> datetime:
+    """A time as a verdict gives it. A file can carry any date at all, and that must not make the verdict fail."""
+    return datetime.fromtimestamp(round(max(seconds, 0.0), 3), UTC)

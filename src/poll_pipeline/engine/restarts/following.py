@@ -11,7 +11,7 @@ from poll_pipeline.engine.progress.inquiry import Inquiry
 from poll_pipeline.engine.progress.memory import StepMemory
 from poll_pipeline.engine.restarts.detection import SeenRestart, fatal_error, find_restart
 from poll_pipeline.engine.restarts.hangs import Hang, as_hang, is_quiet
-from poll_pipeline.engine.restarts.memory import RestartMemory, timestamp
+from poll_pipeline.engine.restarts.memory import RestartMemory
 from poll_pipeline.engine.restarts.places import Place
 from poll_pipeline.engine.restarts.processes import Turnover
 from poll_pipeline.model.reasons import Reason, Trait, has_trait
@@ -26,6 +26,7 @@ from poll_pipeline.model.restarts import (
 from poll_pipeline.model.sample import Readings, Sample
 from poll_pipeline.model.steps import LineKind
 from poll_pipeline.settings import Settings
+from poll_pipeline.util.formatting import timestamp
 from poll_pipeline.verdict import STALLS, Advisory, Exit, Failure, FailureKind, Status
 
 # Another rank may print the step that was under way, and a buffer is flushed as its process ends.

@@ -1,7 +1,6 @@
 """Remembers a job's quiet spell past the timeout that ends it, whose tracebacks and teardown look like work."""
 
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 
 from poll_pipeline.engine.finding import Finding
 from poll_pipeline.engine.first_error import SeenError
@@ -9,7 +8,7 @@ from poll_pipeline.logs.errors.known import BY_NAME
 from poll_pipeline.model.reasons import Trait, has_trait
 from poll_pipeline.model.restarts import describe_hang, own_frame, stuck_stack
 from poll_pipeline.model.stacks import describe_stacks
-from poll_pipeline.util.formatting import describe_duration
+from poll_pipeline.util.formatting import describe_duration, timestamp
 from poll_pipeline.verdict import STALLS, Confidence, Exit, Failure, FailureKind
 
 # These say more than that it hung first.
@@ -88,7 +87,7 @@ def as_hang(
         failure,
         kind=FailureKind.HARDWARE if faulty else FailureKind.HANG,
         summary=f"{describe_hang(subject, frame, failure.step)}{' on failed hardware' * faulty}, and {end}.",
-        time=datetime.fromtimestamp(round(max(since, 0.0), 3), UTC),
+        time=timestamp(since),
         frame=frame,
         rank=rank,
     )

@@ -1,11 +1,11 @@
 """What is remembered of a job's present run, and of the restarts before it."""
 
 from dataclasses import dataclass, field, replace
-from datetime import UTC, datetime
 
 from poll_pipeline.engine.restarts.hangs import Hang
 from poll_pipeline.engine.restarts.places import Place
 from poll_pipeline.engine.restarts.processes import Turnover
+from poll_pipeline.util.formatting import timestamp
 from poll_pipeline.verdict import Restart, Stack
 
 
@@ -70,7 +70,3 @@ class RestartMemory:
         moment = max(self.restart.time, timestamp(time))
         restart = replace(self.restart, resumed=moment, repeated_steps=steps, repeated_seconds=seconds)
         return replace(self, restart=restart)
-
-
-def timestamp(seconds: float) -> datetime:
-    return datetime.fromtimestamp(round(max(seconds, 0.0), 3), UTC)
